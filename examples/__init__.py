@@ -1,0 +1,1 @@
+"""Small models on real data, each run by one config."""

@@ -1,0 +1,1 @@
+"""Exact metrics and fault-tolerant experiment tracking for Lightning, chosen in YAML."""

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    """Stores, logs and checkpoints default to the working directory."""
+    monkeypatch.chdir(tmp_path)
