@@ -1,0 +1,123 @@
+"""Ties checkpoints to runs: Lightning saves no logger state, so a callback carries it."""
+
+import os
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightmeter.callbacks.steps import logger_step
+from lightmeter.loggers.resumable import Origin, ResumableLogger
+
+STATE_VERSION = 1
+
+
+class RunKeeper(Callback):
+    """Makes a checkpoint continue its run, in MLflow and TensorBoard.
+
+    `MetricMonitor` adds one by itself. List it when lightmeter's loggers are used alone.
+    """
+
+    def __init__(self) -> None:
+        self._holding = False
+        self._step_is_borrowed = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Keep the loggers from opening a run before the checkpoint, if any, is read."""
+        self._holding = True
+        for logger in _loggers(trainer).values():
+            logger.hold()
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Store the runs' identities, as plain data."""
+        # Not among the callbacks' states, which make Lightning warn where no RunKeeper is listed.
+        checkpoint["lightmeter_runs"] = {
+            "version": STATE_VERSION,
+            "step": logger_step(trainer),
+            "runs": {name: logger.identity for name, logger in _loggers(trainer).items()},
+        }
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        """Point the loggers, and checkpoints that follow them, at the checkpoint's run."""
+        state = checkpoint.get("lightmeter_runs")
+        if state is None or not (loggers := _loggers(trainer)):
+            return
+        if state["version"] > STATE_VERSION:
+            raise ValueError("A newer lightmeter wrote this checkpoint. Upgrade lightmeter.")
+        training = trainer.state.fn == "fit"
+        before = _default_checkpoint_dir(trainer)
+        for name, logger in loggers.items():
+            if name in state["runs"]:
+                logger.restore(Origin(state["runs"][name], checkpoint["global_step"], training))
+        # ModelCheckpoint chose its folder before the run was known. In another folder than
+        # the checkpoint's, it would forget its best score.
+        before, after = trainer.strategy.broadcast((before, _default_checkpoint_dir(trainer)))
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint) and callback.dirpath == before:
+                callback.dirpath = after
+        if not training and (self._step_is_borrowed or logger_step(trainer) == 0):
+            self._step_is_borrowed = True
+            _set_logger_step(trainer, state["step"])
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Open the runs. Only by the first batch has Lightning settled the step it resumes at."""
+        if self._holding:
+            self._holding = False
+            for logger in _loggers(trainer).values():
+                logger.begin(logger_step(trainer), training=trainer.state.fn == "fit")
+
+    on_validation_start = on_test_start = on_predict_start = on_train_batch_start
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Only a regular end comes here, not an exception or a signal."""
+        self.on_train_batch_start(trainer)
+        for logger in _loggers(trainer).values():
+            logger.finish_training(trainer.global_step)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Put the step back, so that a later `fit` starts from 0."""
+        if self._step_is_borrowed:
+            self._step_is_borrowed = False
+            _set_logger_step(trainer, 0)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        """Lightning skips `teardown` after an exception."""
+        self.teardown(trainer, pl_module, "")
+
+
+def keep_runs(trainer: Trainer) -> None:
+    """Add a `RunKeeper` if a logger needs one. Meant for another callback's `setup`."""
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    if _loggers(trainer) and not any(isinstance(callback, RunKeeper) for callback in callbacks):
+        keeper = RunKeeper()
+        # A new list, because Lightning is looping over the present one.
+        trainer.callbacks = [keeper, *callbacks]  # type: ignore[attr-defined]
+        keeper.setup(trainer, trainer.lightning_module, str(trainer.state.fn))
+
+
+def _loggers(trainer: Trainer) -> dict[str, ResumableLogger]:
+    """The loggers that can resume, by tracker and by position among that tracker's."""
+    named: dict[str, ResumableLogger] = {}
+    for logger in trainer.loggers:
+        if isinstance(logger, ResumableLogger):
+            position = sum(other.tracker == logger.tracker for other in named.values())
+            named[f"{logger.tracker}/{position}"] = logger
+    return named
+
+
+def _default_checkpoint_dir(trainer: Trainer) -> str:
+    logger = trainer.loggers[0]
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return os.path.join(logger.save_dir or "", str(logger.name), version, "checkpoints")
+
+
+def _set_logger_step(trainer: Trainer, step: int) -> None:
+    # Lightning restores this for `fit` only, so a new Trainer would evaluate at step 0.
+    loop = trainer.fit_loop.epoch_loop
+    loop.on_load_checkpoint(loop.on_save_checkpoint() | {"_batches_that_stepped": step})

@@ -1,0 +1,1 @@
+"""The way to MLflow: `logger` -> `journal` on disk -> `sender` process -> `delivery` -> `store`."""

@@ -1,0 +1,52 @@
+"""Tracking URIs: which one is meant, and how it may be shown."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from lightmeter.loggers.redaction import is_secret_name
+
+_SQLITE = "sqlite:///"
+_USER = re.compile(r"(?<=://)([^/:@]*)(?::(?!\d+/)(.*))?@")
+
+
+def resolve(uri: str | None, start_dir: Path) -> str:
+    """The store to use, with a relative path fixed so that every process means the same file."""
+    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+    if uri.startswith(_SQLITE):
+        path, mark, options = uri.removeprefix(_SQLITE).partition("?")
+        if path in ("", ":memory:"):
+            raise ValueError("An in-memory store ends with its process. Use sqlite:///mlflow.db.")
+        start = re.sub("[%?]", lambda match: f"%{ord(match[0]):X}", str(start_dir))
+        return _SQLITE + os.path.abspath(Path(start, os.path.expanduser(path))) + mark + options
+    if uri.startswith("file:") and not uri.startswith("file://"):
+        return (start_dir / uri.removeprefix("file:")).resolve().as_uri()
+    if re.fullmatch(r"[\w.-]+:\d+/?", uri):
+        raise ValueError(f"The tracking URI {uri!r} has no scheme. Did you mean 'http://{uri}'?")
+    if ":" in uri or uri.startswith("databricks"):
+        return uri.rstrip("/") if uri.startswith("http") else uri
+    return (start_dir / uri).resolve().as_uri()
+
+
+def sqlite_file(uri: str) -> Path | None:
+    """The database file, if the store is SQLite."""
+    if not uri.startswith(_SQLITE):
+        return None
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0]))
+
+
+def without_secrets(uri: str) -> str:
+    """A URI that names the same store and is safe to write down."""
+    # A database needs its user's name. On the web, that name may itself be a token.
+    keep_user = not uri.startswith("http")
+    bare = _USER.sub(lambda match: f"{match[1]}@" if keep_user else "", uri, count=1)
+    address, _, query = bare.partition("?")
+    options = [pair for pair in query.split("&") if not is_secret_name(pair.partition("=")[0])]
+    return f"{address}?{'&'.join(options)}".removesuffix("?")
+
+
+def passwords_in(uri: str) -> list[str]:
+    """The URI's password as it may be spelt in an error message."""
+    match = _USER.search(uri)
+    return [match[2], unquote(match[2])] if match and match[2] else []

@@ -1,0 +1,252 @@
+"""The life of a run, the same in both trackers: when it opens, and what a checkpoint does to it."""
+
+import atexit
+import os
+import sys
+import tempfile
+import uuid
+import weakref
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog, read_json, write_json
+from lightmeter.loggers.run_folder import RunFolder
+
+Identity = dict[str, Any]
+"""Plain data that names a run: what a checkpoint keeps of a logger."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that a trainer loaded: its run, how far it was, and what it is loaded for."""
+
+    run: Identity
+    global_step: int
+    training: bool
+
+
+class ResumableLogger(Logger):
+    """A logger that appends records to one file, and opens it only once it knows its run.
+
+    Scripts log hyperparameters before `fit` reads a checkpoint, so those wait in memory for the
+    first point. `RunKeeper` calls `hold`, `restore`, `begin` and `finish_training`, in that order.
+    """
+
+    tracker: ClassVar[str]
+    """The name under which checkpoints keep this kind of logger's run."""
+
+    def _set_up(self, run: Identity, resume: bool, pinned: bool) -> None:
+        self._run = run
+        self._resume = resume
+        self._pinned = pinned  # the user named the run
+        self._begun = False  # something of this run has been written
+        self._visiting = False  # only evaluating a checkpoint of a run that others trained
+        self._held = False  # a checkpoint may yet be loaded
+        self._running = False
+        self._origin: Origin | None = None
+        self._waiting: list[bytes] = []
+        self._opened = False
+        self._file: LocalLog | RemoteLog | None = None
+        self._folder: RunFolder | None = None
+        self._guard = DiskGuard(type(self).__name__, str(self.save_dir))
+        # Spawned workers get a copy of the logger, and leave word here of the run they wrote.
+        self._home_pid = os.getpid()
+        self._word = Path(tempfile.gettempdir(), f"lightmeter-{uuid.uuid4().hex}.json")
+        self._word_heard = ""
+        weakref.finalize(self, self._word.unlink, missing_ok=True)
+
+    @property
+    def identity(self) -> Identity:
+        """Plain, secret-free data that names the current run."""
+        if not self._opened:
+            self._catch_up()
+        return self._run
+
+    @rank_zero_only
+    def hold(self) -> None:
+        """Keep records in memory until `begin`, since a checkpoint may yet change the run."""
+        self._catch_up()
+        self._held, self._origin = True, None
+
+    @rank_zero_only
+    def restore(self, origin: Origin) -> None:
+        """Continue the checkpoint's run, or start a new one if that would mix two histories."""
+        own = self._is_current(origin.run)
+        if not self._held or (own and not self._begun):  # a tuner going back to where it started
+            return
+        self._origin = origin
+        has_own_run = self._begun and not self._visiting
+        if self._pinned or (has_own_run and not (own and origin.training)):
+            return
+        self._close(None)
+        self._visiting = not origin.training
+        if self._resume and self._take_over(origin):
+            self._move_to(origin.run)
+            self._begun = True
+        else:
+            self._renew(origin if self._resume else None)
+            self._begun = False
+
+    @rank_zero_only
+    def begin(self, step: int, training: bool) -> None:
+        """Open the run for a stage that starts logging at `step`."""
+        if not self._held:
+            return
+        origin, self._origin = self._origin, None
+        if training and self._visiting:  # training from step 0 is no part of the visited run
+            self._close(None)
+            self._renew(None)
+            self._visiting = False
+        self._held = False
+        if origin and (training or not self._is_current(origin.run)):
+            self._waiting.insert(0, self._resume_record(origin.run, step))
+        self._open(running=True)
+        if training and self._folder:
+            with self._guard():
+                self._folder.mark_unfinished()
+
+    @rank_zero_only
+    def finish_training(self, global_step: int) -> None:
+        """Note the regular end of training, which no earlier checkpoint may then overwrite."""
+        if self._folder:
+            with self._guard():
+                self._folder.mark_finished(global_step)
+
+    def save(self) -> None:
+        """Open the run if need be. Nothing needs flushing, which Lightning asks at every point."""
+        if not (self._running or self._held or rank_zero_only.rank):
+            self._open(running=True)
+
+    @rank_zero_only
+    def finalize(self, status: str = "success") -> None:
+        """End the run as FINISHED, FAILED or KILLED. Logging again reopens it."""
+        self._catch_up()
+        self._held = False
+        ending = _ending(status, sys.exc_info()[1])
+        # A spawned worker's exception is only known to the main process's copy of the logger.
+        if self._waiting or (self._begun and ending != "FINISHED"):
+            self._open(running=False)
+        self._close(ending)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._catch_up()
+        closed = {"_file": None, "_folder": None, "_opened": False, "_running": False}
+        return self.__dict__ | closed | {"_waiting": list(self._waiting)}
+
+    def _write(self, record: bytes, opens: bool = True) -> None:
+        if not self._opened:
+            self._catch_up()
+            if self._held or not (opens or self._begun):
+                if not self._waiting:
+                    atexit.register(self._at_exit)
+                self._waiting.append(record)
+                return
+            self._open(running=False)
+        if self._file:
+            self._file.write(record)
+
+    def _open(self, running: bool) -> None:
+        """Open the file. A late addition to an ended run does not make it `running` again."""
+        self._catch_up()
+        running = running or not self._begun
+        if not self._opened:
+            self._opened = self._begun = True
+            atexit.register(self._at_exit)
+            with self._guard():
+                self._file = self._open_file()
+                self._leave_word()
+        if running and not self._running:
+            self._running = True
+            self._on_running()
+        waiting, self._waiting = self._waiting, []
+        for record in waiting:
+            self._write(record)
+
+    def _close(self, ending: str | None) -> None:
+        file = self._file
+        if file:
+            self._on_closing(ending or ("FINISHED" if self._running else None))
+            file.close()
+        if self._folder:
+            self._folder.release()
+        self._file = self._folder = None
+        self._opened = self._running = False
+        if not self._waiting:
+            atexit.unregister(self._at_exit)
+        if file:
+            self._on_closed()
+
+    def _at_exit(self) -> None:
+        self._catch_up()
+        if self._waiting:
+            self._open(running=False)
+        uncaught = getattr(sys, "last_value", None)
+        self._close(_ending("failed", uncaught) if uncaught and self._running else None)
+
+    def _take_over(self, origin: Origin) -> bool:
+        with self._guard():
+            folder = self._folder_of(origin.run)
+            if folder and folder.claim():
+                if not (origin.training and folder.finished_beyond(origin.global_step)):
+                    self._folder = folder
+                    return True
+                folder.release()
+        return False
+
+    def _leave_word(self) -> None:
+        if os.getpid() != self._home_pid:
+            self._word_heard = uuid.uuid4().hex
+            write_json(self._word, [self._word_heard, self._run, self._visiting])
+
+    def _catch_up(self) -> None:
+        word = read_json(self._word)
+        if word and word[0] != self._word_heard and not self._opened:
+            self._word_heard, self._run, self._visiting = word
+            self._begun, self._waiting = True, []  # the worker wrote what was waiting
+
+    @abstractmethod
+    def _is_current(self, run: Identity) -> bool:
+        """Whether `run` is the one that this logger writes."""
+
+    @abstractmethod
+    def _folder_of(self, run: Identity) -> RunFolder | None:
+        """The folder of a run in this logger's store and experiment, if it still exists."""
+
+    @abstractmethod
+    def _move_to(self, run: Identity) -> None:
+        """Make an existing run the current one."""
+
+    @abstractmethod
+    def _renew(self, wanted: Origin | None) -> None:
+        """Make a new run the current one; `wanted` is what could not be taken over."""
+
+    @abstractmethod
+    def _open_file(self) -> LocalLog | RemoteLog:
+        """Claim the run's folder as `_folder`, and start a new file in it."""
+
+    @abstractmethod
+    def _resume_record(self, source: Identity, step: int) -> bytes:
+        """The record saying that this run goes on at `step` from a checkpoint of `source`."""
+
+    def _on_running(self) -> None:
+        """The run has started, or started again."""
+
+    def _on_closing(self, ending: str | None) -> None:
+        """The last chance to write. Without an `ending`, the run's status stays as it is."""
+
+    def _on_closed(self) -> None:
+        """The file is complete and the folder free."""
+
+
+def _ending(status: str, error: BaseException | None) -> str:
+    # Lightning says "failed" for interruptions too, but does so while it handles the exception.
+    if status.lower() in ("success", "finished"):
+        return "FINISHED"
+    interrupted = isinstance(error, KeyboardInterrupt | SIGTERMException)
+    return "KILLED" if interrupted or status.lower() in ("killed", "aborted") else "FAILED"

@@ -1,0 +1,232 @@
+"""`TensorBoardLogger`: Lightning's, with cheap writes that outlive a kill, and resuming."""
+
+import itertools
+import os
+import socket
+import time
+from argparse import Namespace
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from fsspec.implementations.local import LocalFileSystem
+from lightning.pytorch import loggers as stock
+from lightning.pytorch.loggers.logger import rank_zero_experiment
+from lightning.pytorch.utilities import rank_zero_only
+from tensorboard.compat.proto.event_pb2 import Event
+from torch.utils.tensorboard import SummaryWriter, summary
+
+from lightmeter.loggers.files import LocalLog, RemoteLog
+from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
+from lightmeter.loggers.redaction import redact, redact_text
+from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger
+from lightmeter.loggers.run_folder import RunFolder
+from lightmeter.loggers.tensorboard import events
+from lightmeter.loggers.tensorboard.writer import SharedFileWriter, SharedSummaryWriter
+
+_WRITER_OPTIONS = ("comment", "purge_step", "max_queue", "flush_secs", "filename_suffix")
+
+
+class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
+    """Logs to `save_dir/name/version_N`, handing every point to the operating system at once.
+
+    Takes the arguments of Lightning's class, and `resume`: whether a checkpoint's run is
+    continued. `default_hp_metric` is off, since the HParams tab lists the real metrics.
+    On remote storage, a thread uploads every `flush_secs` (10 by default).
+    """
+
+    tracker = "tensorboard"
+
+    def __init__(
+        self,
+        save_dir: str | Path = "logs",
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = False,
+        prefix: str = "",
+        sub_dir: str | Path | None = None,
+        *,
+        resume: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        reject_unknown_options(TensorBoardLogger, kwargs, also=_WRITER_OPTIONS)
+        name = "" if name is None else str(name)
+        super().__init__(
+            save_dir, name, version, log_graph, default_hp_metric, prefix, sub_dir, **kwargs
+        )
+        self._local = isinstance(self._fs, LocalFileSystem)
+        if self._local:  # a later change of directory must not move the run
+            self._root_dir = self._fs._strip_protocol(os.path.expandvars(self._root_dir))
+        self._key_prefix = f"{prefix}{self.LOGGER_JOIN_CHAR}" if prefix else ""
+        self._purge_step = kwargs.get("purge_step")
+        self.hparams: dict[str, Any] = {}
+        self._hparams_unwritten = False
+        self._hparam_metrics: dict[str, Any] = {}
+        run = {"root": redact_text(self.root_dir), "version": version}
+        self._set_up(run, resume, pinned=version is not None)
+
+    @property
+    def save_dir(self) -> str:
+        """The folder to give to `tensorboard --logdir`."""
+        return self._root_dir
+
+    @property
+    def version(self) -> int | str:
+        """The run's number, reserved on first use so that parallel jobs never share one."""
+        if super().identity["version"] is None:
+            self._run = self._run | {"version": self._reserve_version()}
+        version: int | str = self._run["version"]
+        return version
+
+    @property
+    def identity(self) -> Identity:
+        """Plain data that names the current run."""
+        return super().identity | {"version": self.version}
+
+    @property
+    @rank_zero_experiment
+    def experiment(self) -> SummaryWriter:
+        """A `SummaryWriter` for images, histograms and the like, on this run's event file."""
+        if self._experiment is None:
+            file_writer = SharedFileWriter(self._write, lambda: self.log_dir)
+            self._experiment = SharedSummaryWriter(file_writer, **self._kwargs)
+        return self._experiment
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Append the values as one event. A dict of values is drawn on one chart."""
+        if rank_zero_only.rank:
+            return
+        step = int(step or 0)
+        try:
+            record = events.scalars(self._key_prefix, metrics, step)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            charts = {key: value for key, value in metrics.items() if isinstance(value, dict)}
+            for key, lines in charts.items():
+                with self._guard():
+                    self.experiment.add_scalars(self._key_prefix + key, numbers_in(lines), step)
+            rest = {key: value for key, value in metrics.items() if key not in charts}
+            record = events.scalars(self._key_prefix, numbers_in(rest), step)
+        self._write(record)
+
+    @rank_zero_only
+    def log_hyperparams(
+        self,
+        params: Mapping[str, Any] | Namespace,
+        metrics: Mapping[str, Any] | float | None = None,
+        step: int | None = None,
+    ) -> None:
+        """Record hyperparameters, less their secrets, for the HParams tab and `hparams.yaml`.
+
+        `metrics` are logged, and become the tab's only columns; without them it offers all.
+        """
+        self.hparams.update(redact(params or {}))
+        if metrics is None:
+            metrics = {"hp_metric": -1} if self._default_hp_metric else {}
+        elif not isinstance(metrics, Mapping):
+            metrics = {"hp_metric": metrics}
+        self._hparam_metrics.update({self._key_prefix + key: 0 for key in metrics})
+        # TensorBoard reads a run's first hyperparameters only, so early calls are merged.
+        self._hparams_unwritten = True
+        values = events.scalars(self._key_prefix, numbers_in(metrics), int(step or 0))
+        self._write(values if metrics else b"", opens=False)
+        if self._file:
+            self._write_hparams()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_experiment": None}
+
+    def _reserve_version(self) -> int:
+        first = self._get_next_version()
+        if self._local and not rank_zero_only.rank:
+            with self._guard():
+                Path(self.root_dir).mkdir(parents=True, exist_ok=True)
+                for version in itertools.count(first):
+                    with suppress(FileExistsError):
+                        self._path_of(version).mkdir()
+                        return version
+        return first
+
+    def _path_of(self, version: int) -> Path:
+        return Path(self.root_dir, f"version_{version}")
+
+    def _is_current(self, run: Identity) -> bool:
+        return run == self._run
+
+    def _folder_of(self, run: Identity) -> RunFolder | None:
+        if not (self._local and self._could_write(run)):
+            return None
+        path = self._path_of(run["version"]) / (self.sub_dir or "")
+        return RunFolder(path) if path.is_dir() else None
+
+    def _could_write(self, run: Identity) -> bool:
+        return run["root"] == self._run["root"] and isinstance(run["version"], int)
+
+    def _take_over(self, origin: Origin) -> bool:
+        if self._local:
+            return super()._take_over(origin)
+        # Remote storage has no locks to tell a dead writer from a live one, so only add to it.
+        return self._could_write(origin.run) and not origin.training
+
+    def _move_to(self, run: Identity) -> None:
+        if self._local and not self._begun and self._run["version"] is not None:
+            with suppress(OSError):  # give back the number that was reserved, if still unused
+                self._path_of(self._run["version"]).rmdir()
+        self._run = run
+
+    def _renew(self, wanted: Origin | None) -> None:
+        if self._begun:
+            self._run = self._run | {"version": None}
+            self._hparams_unwritten = bool(self.hparams)
+
+    def _open_file(self) -> LocalLog | RemoteLog:
+        # TensorBoard reads a run's files in the order of their names.
+        suffix = self._kwargs.get("filename_suffix", "")
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}{suffix}"
+        self._fs.makedirs(self.log_dir, exist_ok=True)
+        file: LocalLog | RemoteLog
+        if self._local:
+            self._folder = self._folder or RunFolder(Path(self.log_dir))
+            self._folder.claim()
+            file = LocalLog(Path(self.log_dir, name), self._guard)
+        else:
+            every = self._kwargs.get("flush_secs", 10)
+            file = RemoteLog(self._fs, f"{self.log_dir}/{name}", self._guard, every)
+        file.write(events.file_header())
+        if self._purge_step is not None:
+            file.write(events.restart(self._purge_step))
+            self._purge_step = None
+        return file
+
+    def _open(self, running: bool) -> None:
+        super()._open(running)
+        if self._file and self._hparams_unwritten:
+            self._write_hparams()
+
+    def _write_hparams(self) -> None:
+        self._hparams_unwritten = False
+        columns = {
+            storable(key): value if isinstance(value, int | float) else storable(str(value))
+            for key, value in flatten(self.hparams).items()
+        }
+        layout, start, end = summary.hparams(columns, self._hparam_metrics)  # type: ignore[no-untyped-call]
+        for part in [layout, start, end] if self._hparam_metrics else [start]:
+            self._write(events.encode(Event(wall_time=time.time(), summary=part)))
+        content = yaml.safe_dump(self.hparams, allow_unicode=True, encoding="utf-8")
+        with self._guard():
+            self._fs.pipe_file(f"{self.log_dir}/{self.NAME_HPARAMS_FILE}", content)
+
+    def _resume_record(self, source: Identity, step: int) -> bytes:
+        if self._is_current(source):
+            return events.restart(step)
+        # Indented, so that TensorBoard's Markdown shows the path as it is.
+        place = " ".join(f"{source['root']}, version {source['version']}".splitlines())
+        link = summary.text("lightmeter/branched_from", f"    {storable(place)}")  # type: ignore[no-untyped-call]
+        return events.encode(Event(wall_time=time.time(), step=step, summary=link))
+
+    def _on_closed(self) -> None:
+        if self._experiment is not None:
+            with self._guard():
+                self._experiment.close()
