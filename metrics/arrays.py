@@ -1,0 +1,208 @@
+"""The few primitives that differ by device.
+
+Statistics and formulas are written once, for an `Array`: a NumPy view on the CPU, where NumPy is
+several times faster and reading a value is free, and a tensor elsewhere or when a gradient is
+wanted. The `known_*` checks open shortcuts on the CPU; on a tensor they answer False unseen.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
+
+NUMPY_DEVICES = {"cpu"}
+NO_FLOAT64_DEVICES = {"mps"}
+_HALF_PRECISION = (torch.float16, torch.bfloat16)
+_BLOCK = 512
+
+
+def library(array: Array) -> Any:
+    """`torch` or `numpy`, for the functions that both spell alike."""
+    return torch if isinstance(array, Tensor) else np
+
+
+def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
+    """A tensor, array, list or number as a tensor, sharing its memory where it can."""
+    if not isinstance(value, Tensor):
+        value = torch.from_numpy(np.require(value, requirements=("C", "W")))
+    tensor: Tensor = value
+    if device is None or tensor.device == device:
+        return tensor
+    if tensor.dtype == torch.float64 and device.type in NO_FLOAT64_DEVICES:
+        tensor = tensor.float()
+    return tensor.to(device, non_blocking=device.type != "cpu")
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Half precision widened, which is lossless."""
+    return tensor.float() if tensor.dtype in _HALF_PRECISION else tensor
+
+
+def as_array(tensor: Tensor) -> Array:
+    """The tensor, without its graph, in the form that is fastest on its device."""
+    tensor = at_least_float32(tensor.detach() if tensor.requires_grad else tensor)
+    return tensor.numpy() if tensor.device.type in NUMPY_DEVICES else tensor
+
+
+def constant(values: Sequence[float], like: Array) -> Array:
+    """Host numbers beside `like`, without waiting for its device."""
+    array = np.array(values, dtype=np.float64)
+    return as_tensor(array, like.device) if isinstance(like, Tensor) else array
+
+
+def arange(size: int, like: Array) -> Array:
+    """0, 1, ... beside `like`."""
+    return torch.arange(size, device=like.device) if isinstance(like, Tensor) else np.arange(size)
+
+
+def full(size: int, value: int, like: Array) -> Array:
+    """`size` int64 copies of `value` beside `like`."""
+    if isinstance(like, Tensor):
+        return torch.full((size,), value, device=like.device)
+    return np.array([value] * size)
+
+
+def is_floating(array: Array) -> bool:
+    """Whether the array can hold fractions, and so NaN."""
+    return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
+
+
+def cast(array: Array, dtype: str, copy: bool = False) -> Array:
+    """The array as a dtype that both libraries name alike."""
+    if isinstance(array, Tensor):
+        return array.to(getattr(torch, dtype), copy=copy)
+    return array.astype(dtype, copy=copy)
+
+
+def real(array: Array) -> Array:
+    """The array in the widest float type of its device."""
+    if isinstance(array, Tensor):
+        return array.float() if array.device.type in NO_FLOAT64_DEVICES else array.double()
+    return array.astype(np.float64, copy=False)
+
+
+def known_all(flags: Array) -> bool:
+    """Whether every flag is known to be set."""
+    return not isinstance(flags, Tensor) and np.count_nonzero(flags) == flags.size
+
+
+def known_none(flags: Array) -> bool:
+    """Whether every flag is known to be clear."""
+    return not isinstance(flags, Tensor) and not np.count_nonzero(flags)
+
+
+def known_within(array: Array, low: float, high: float) -> bool:
+    """Whether all values are known to lie in [low, high], which rules out NaN."""
+    if isinstance(array, Tensor) or not array.size:
+        return False
+    return bool(np.minimum.reduce(array, None) >= low and np.maximum.reduce(array, None) <= high)
+
+
+def known_without_nan(array: Array) -> bool:
+    """Whether the array is known to hold no NaN."""
+    if not is_floating(array):
+        return True
+    return not isinstance(array, Tensor) and not math.isnan(
+        np.maximum.reduce(array, None, initial=0.0)
+    )
+
+
+def count(flags: Array) -> Array:
+    """How many flags are set."""
+    return flags.sum() if isinstance(flags, Tensor) else int(np.count_nonzero(flags))
+
+
+def column_sums(values: Array, factor: Array | None = None) -> Array:
+    """The sums of `values * factor` down the rows of a matrix; int64 for flags."""
+    if isinstance(values, Tensor):
+        return (values if factor is None else values * factor).sum(0)
+    if values.dtype.kind == "b":
+        return np.array([np.count_nonzero(values)]) if values.shape[1] == 1 else values.sum(0)
+    # einsum is vectorised, makes no temporary and wakes no BLAS threads to compete with torch's.
+    return np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
+
+
+def sums_by_index(index: Array, size: int, weights: Array | None = None) -> Array:
+    """The total weight at each index below `size`; int64 counts without weights."""
+    index = index.reshape(-1)
+    if not isinstance(index, Tensor):
+        if weights is None:
+            return np.bincount(index, minlength=size)
+        return real(np.bincount(index, weights.reshape(-1), size))
+    # torch.bincount would wait for the device to learn its output's size.
+    weights = index.new_ones(()).expand_as(index) if weights is None else weights.reshape(-1)
+    return weights.new_zeros(size).index_add(0, index, weights)
+
+
+def best_class(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The highest score along `axis` (NaN if there is one) and the first index that has it."""
+    scores = scores.detach() if scores.requires_grad else scores
+    classes = scores.shape[axis]
+    if scores.device.type not in NUMPY_DEVICES or not scores.numel():
+        return tuple(scores.max(axis))  # type: ignore[return-value]
+    if axis < scores.ndim - 1 and classes < 256:
+        return _best_plane(scores, axis)
+    scores = scores.movedim(axis, -1)
+    if classes >= 4 * _BLOCK and scores.numel() >= 1 << 21:
+        return _best_block(scores)
+    rows = as_array(scores).reshape(-1, classes)
+    index = rows.argmax(1)
+    return torch.from_numpy(rows[np.arange(len(rows)), index]), torch.from_numpy(index)
+
+
+def _best_plane(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """Classes on an inner axis: byte arithmetic on whole planes beats a strided search."""
+    planes = np.moveaxis(as_array(scores), axis, 0)
+    best = np.maximum.reduce(planes)
+    searching = np.ones(best.shape, dtype=bool)
+    index = np.zeros(best.shape, dtype=np.uint8)
+    for plane in planes[:-1]:
+        searching &= plane != best
+        index += searching.view(np.uint8)
+    return torch.from_numpy(best), torch.from_numpy(index.astype(np.int64))
+
+
+def _best_block(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Many classes: `amax` finds the best block on all cores, and only that one is searched."""
+    classes = scores.shape[-1]
+    last = classes - _BLOCK  # The last block overlaps its neighbour, so that all are whole.
+    peaks = [scores.unfold(-1, _BLOCK, _BLOCK).amax(-1), scores[..., last:].amax(-1, keepdim=True)]
+    start = (torch.cat(peaks, -1).argmax(-1, keepdim=True) * _BLOCK).clamp(max=last)
+    best, offset = best_class(scores.gather(-1, start + torch.arange(_BLOCK)), scores.ndim - 1)
+    return best, start.reshape(-1) + offset
+
+
+def map_arrays(function: Callable[[Array], Any], tree: Any) -> Any:
+    """Nested dicts and lists with `function` applied to every array in them."""
+    if isinstance(tree, dict):
+        return {key: map_arrays(function, value) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [map_arrays(function, value) for value in tree]
+    return function(tree) if isinstance(tree, Tensor | np.ndarray | np.generic) else tree
+
+
+def to_host(tree: Any) -> Any:
+    """Nested tensors as NumPy arrays, fetched from their device in one read."""
+    tensors: list[Tensor] = []
+    map_arrays(lambda array: tensors.append(array) if isinstance(array, Tensor) else None, tree)
+    if not tensors:
+        return tree
+    raw = [tensor.contiguous().reshape(-1).view(torch.uint8) for tensor in tensors]
+    pieces = iter(torch.split(torch.cat(raw).cpu(), [len(piece) for piece in raw]))
+
+    def unpack(array: Array) -> Array:
+        if not isinstance(array, Tensor):
+            return array
+        return next(pieces).clone().view(array.dtype).reshape(array.shape).numpy()
+
+    return map_arrays(unpack, tree)
+
+
+def quietly() -> np.errstate:
+    """A context in which NumPy gives NaN and inf without a warning, as torch does."""
+    return np.errstate(all="ignore")

@@ -1,0 +1,205 @@
+"""Metrics of one score per target of 0 or 1."""
+
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any, ClassVar
+
+from lightmeter.metrics import outcomes
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.cell_metric import CellMetric, options
+from lightmeter.metrics.core.metric import Direction
+from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.maths import ratio, root
+from lightmeter.metrics.outcomes import Beta, Smoothed
+from lightmeter.metrics.reading.readers import BinaryReader
+from lightmeter.metrics.statistics import BinaryCounts, Counts, Statistic
+
+
+@options
+class BinaryMetric(CellMetric):
+    """The base for binary metrics. Inputs are probabilities unless `from_logits` is set."""
+
+    mask_target: int | Sequence[int] | None = -1
+    from_logits: bool = False
+
+    direction = Direction.MAXIMIZE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(mask_target=naming.ignored_labels(self.mask_target))
+        self._set_flag("from_logits")
+
+    @property
+    def takes_probabilities(self) -> bool:
+        """Whether a score outside [0, 1] is an error."""
+        return not self.from_logits
+
+    @property
+    def reader(self) -> BinaryReader:
+        ignored = tuple(naming.as_list(self.mask_target))
+        return BinaryReader(
+            **self.reading, mask_target=ignored, probabilities=self.takes_probabilities
+        )
+
+
+@options
+class DecisionMetric(BinaryMetric):
+    """A formula of `Counts`, where positive means a probability above `threshold`."""
+
+    threshold: float = field(default=0.5, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_number("threshold", 0, 1)
+
+    def statistic(self) -> Statistic:
+        return BinaryCounts(self.reader, self.threshold, self.from_logits)
+
+
+class SoftMetric(BinaryMetric):
+    """A formula of `Counts` that sum probabilities instead of decisions."""
+
+    differentiable = True
+
+    def statistic(self) -> Statistic:
+        return BinaryCounts(self.reader, None, self.from_logits)
+
+
+@register()
+class ConfusionCounts(DecisionMetric):
+    """The counts `tp`, `fp`, `fn` and `tn`."""
+
+    direction = None  # type: ignore[assignment]
+    is_count: ClassVar[bool] = True
+
+    def formula(self, counts: Counts) -> dict[str, Any]:
+        return counts._asdict()
+
+
+@register("accuracy")
+class BinaryAccuracy(DecisionMetric):
+    """The share of right decisions."""
+
+    def formula(self, counts: Counts) -> Array:
+        return ratio(counts.tp + counts.tn, sum(counts))
+
+
+@register()
+class BinaryBalancedAccuracy(DecisionMetric):
+    """The mean of recall and specificity, or the one of them whose class is present."""
+
+    def formula(self, counts: Counts) -> Array:
+        positives, negatives = counts.tp + counts.fn, counts.tn + counts.fp
+        present = (positives > 0) * 1 + (negatives > 0)
+        return ratio(ratio(counts.tp, positives) + ratio(counts.tn, negatives), present)
+
+
+@register()
+@options
+class BinaryPrecision(DecisionMetric, Smoothed):
+    """tp / (tp + fp)."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.precision(counts, self.eps)
+
+
+@register()
+@options
+class BinaryRecall(DecisionMetric, Smoothed):
+    """tp / (tp + fn)."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.recall(counts, self.eps)
+
+
+@register("f1")
+@options
+class BinaryF1(DecisionMetric, Smoothed):
+    """The harmonic mean of precision and recall."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.f_beta(counts, 1, self.eps)
+
+
+@register()
+@options
+class BinaryFBeta(DecisionMetric, Smoothed, Beta):
+    """The harmonic mean of precision and recall, with recall weighted by `beta` squared."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.f_beta(counts, self.beta, self.eps)
+
+
+@register()
+class BinarySpecificity(DecisionMetric):
+    """tn / (tn + fp)."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.specificity(counts)
+
+
+@register("binary_npv")
+class BinaryNegativePredictiveValue(DecisionMetric):
+    """tn / (tn + fn)."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.negative_predictive_value(counts)
+
+
+@register("binary_iou")
+class BinaryJaccard(DecisionMetric):
+    """Intersection over union: tp / (tp + fp + fn)."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.jaccard(counts)
+
+
+@register()
+class BinaryCohenKappa(DecisionMetric):
+    """Agreement beyond chance, as a share of the most that is possible."""
+
+    def formula(self, counts: Counts) -> Array:
+        tp, fp, fn, tn = counts
+        return ratio(2 * (tp * tn - fp * fn), (tp + fp) * (fp + tn) + (tp + fn) * (fn + tn))
+
+
+@register()
+class BinaryMCC(DecisionMetric):
+    """Matthews' correlation between decisions and targets."""
+
+    alias = "binary-mcc"
+
+    def formula(self, counts: Counts) -> Array:
+        return _matthews(counts)
+
+
+@register()
+@options
+class SoftBinaryPrecision(SoftMetric, Smoothed):
+    """Precision from summed probabilities."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.precision(counts, self.eps)
+
+
+@register()
+@options
+class SoftBinaryRecall(SoftMetric, Smoothed):
+    """Recall from summed probabilities."""
+
+    def formula(self, counts: Counts) -> Array:
+        return outcomes.recall(counts, self.eps)
+
+
+@register()
+class SoftBinaryMCC(SoftMetric):
+    """Matthews' correlation from summed probabilities."""
+
+    def formula(self, counts: Counts) -> Array:
+        return _matthews(counts)
+
+
+def _matthews(counts: Counts) -> Array:
+    tp, fp, fn, tn = counts
+    return ratio(tp * tn - fp * fn, root((tp + fp) * (tp + fn)) * root((tn + fp) * (tn + fn)))

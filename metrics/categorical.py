@@ -1,0 +1,254 @@
+"""Metrics of the class that scores highest."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from lightmeter.metrics import arrays, outcomes
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.cell_metric import CellMetric, options
+from lightmeter.metrics.core.metric import Direction
+from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.maths import defined_where, mean_of_defined, ratio, root
+from lightmeter.metrics.outcomes import Beta, Smoothed
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.cells import ClassCells
+from lightmeter.metrics.reading.readers import ClassReader
+from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.statistics import (
+    ClassCounts,
+    ClassTotals,
+    Counts,
+    Mean,
+    PairCounts,
+    Statistic,
+)
+
+MAX_CONFUSION_CLASSES = 8192
+
+
+@options
+class CategoricalMetric(CellMetric):
+    """The base for metrics of a score per class, or of predicted labels with `num_classes`."""
+
+    mask_target: int | Sequence[int] | None = -1
+    class_dim: int = field(default=-1, kw_only=True)
+    num_classes: int | None = field(default=None, kw_only=True)
+
+    direction = Direction.MAXIMIZE
+    needs_scores: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(mask_target=naming.ignored_labels(self.mask_target))
+        if self.num_classes is not None:
+            self._set_count("num_classes", 2)
+
+    @property
+    def takes_probabilities(self) -> bool:
+        """Whether a score outside [0, 1] is an error."""
+        return False
+
+    @property
+    def reader(self) -> ClassReader:
+        return ClassReader(
+            **self.reading,
+            mask_target=tuple(naming.as_list(self.mask_target)),
+            probabilities=self.takes_probabilities,
+            class_dim=self.class_dim,
+            num_classes=self.num_classes,
+        )
+
+    def statistic(self) -> Statistic:
+        return ClassCounts(self.reader)
+
+    def check(self, batch: Batch, layout: Layout) -> None:
+        if self.needs_scores and layout.class_axis is None:
+            raise ValueError(f"{self.alias} needs a score per class, not predicted labels.")
+
+
+@options
+class ClassAverage(CategoricalMetric):
+    """A formula of each class's `Counts`, averaged over the classes present or predicted.
+
+    `average` is "macro" (evenly), "weighted" (by support) or "micro" (the counts pooled).
+    """
+
+    average: str = field(default="macro", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(average=naming.one_of("average", self.average, ("macro", "micro", "weighted")))
+
+    def of_counts(self, counts: Counts) -> Array:
+        """The score of one class against the rest."""
+        raise NotImplementedError
+
+    def formula(self, totals: ClassTotals) -> Array:
+        if self.average == "micro":
+            return self.of_counts(Counts(*((n * totals.scored).sum(-1) for n in totals.counts)))
+        weights = totals.scored if self.average == "macro" else totals.labelled
+        return ratio((self.of_counts(totals.counts) * weights).sum(-1), weights.sum(-1))
+
+    def by_class(self, totals: ClassTotals) -> Array:
+        return defined_where(totals.scored, self.of_counts(totals.counts))
+
+
+@register()
+class CategoricalAccuracy(CategoricalMetric):
+    """The share of targets whose class scores highest."""
+
+    tolerated_fault = "large_labels"  # as hearth documents
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _is_hit)
+
+
+@register()
+@options
+class TopKAccuracy(CategoricalMetric):
+    """The share of targets among the `k` highest scores. The first of equals ranks higher."""
+
+    k: int = field(default=5, kw_only=True)
+
+    needs_scores = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_count("k", 1)
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _is_in_top, (self.k,))
+
+
+@register()
+class CategoricalBalancedAccuracy(CategoricalMetric):
+    """The mean recall of the classes that are present."""
+
+    def formula(self, totals: ClassTotals) -> Array:
+        return mean_of_defined(ratio(totals.hits, totals.labelled, math.nan))
+
+
+@register()
+@options
+class CategoricalPrecision(ClassAverage, Smoothed):
+    """tp / (tp + fp), averaged over classes."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.precision(counts, self.eps)
+
+
+@register()
+@options
+class CategoricalRecall(ClassAverage, Smoothed):
+    """tp / (tp + fn), averaged over classes."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.recall(counts, self.eps)
+
+
+@register()
+@options
+class CategoricalF1(ClassAverage, Smoothed):
+    """The harmonic mean of precision and recall, averaged over classes."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.f_beta(counts, 1, self.eps)
+
+
+@register()
+@options
+class CategoricalFBeta(ClassAverage, Smoothed, Beta):
+    """F-beta, averaged over classes."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.f_beta(counts, self.beta, self.eps)
+
+
+@register()
+class CategoricalSpecificity(ClassAverage):
+    """tn / (tn + fp), averaged over classes."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.specificity(counts)
+
+
+@register("categorical_npv")
+class CategoricalNegativePredictiveValue(ClassAverage):
+    """tn / (tn + fn), averaged over classes."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.negative_predictive_value(counts)
+
+
+@register("categorical_iou")
+class CategoricalJaccard(ClassAverage):
+    """Intersection over union, averaged over classes. For segmentation maps, set `class_dim=1`."""
+
+    def of_counts(self, counts: Counts) -> Array:
+        return outcomes.jaccard(counts)
+
+
+@register()
+class CategoricalCohenKappa(CategoricalMetric):
+    """Agreement beyond chance, as a share of the most that is possible."""
+
+    def formula(self, totals: ClassTotals) -> Array:
+        return ratio(_beyond_chance(totals), _disagreement(totals.labelled, totals.predicted))
+
+
+@register()
+class CategoricalMCC(CategoricalMetric):
+    """Matthews' correlation between predicted and true classes."""
+
+    alias = "multiclass-mcc"
+
+    def formula(self, totals: ClassTotals) -> Array:
+        spreads = [root(_disagreement(n, n)) for n in (totals.labelled, totals.predicted)]
+        return ratio(_beyond_chance(totals), spreads[0] * spreads[1])
+
+
+@register()
+class ConfusionMatrix(CategoricalMetric):
+    """Counts with a row per true class and a column per predicted class."""
+
+    direction = None  # type: ignore[assignment]
+    is_count = True
+
+    def statistic(self) -> Statistic:
+        return PairCounts(self.reader)
+
+    def check(self, batch: Batch, layout: Layout) -> None:
+        if layout.classes > MAX_CONFUSION_CLASSES:
+            raise ValueError(
+                f"A confusion matrix is limited to {MAX_CONFUSION_CLASSES} classes, not "
+                f"{layout.classes}. Precision and recall by class have no such limit."
+            )
+
+
+def _is_hit(cells: ClassCells) -> Array:
+    return cells.inputs == cells.targets
+
+
+def _is_in_top(cells: ClassCells, k: int) -> Array:
+    def rank(scores: Tensor, labels: Tensor) -> Tensor:
+        own = scores.gather(1, labels)
+        earlier = torch.arange(scores.shape[1], device=scores.device) < labels
+        return ((scores > own) | ((scores == own) & earlier)).sum(1, dtype=torch.int32)
+
+    return cells.map_scores(rank) < k
+
+
+def _beyond_chance(totals: ClassTotals) -> Array:
+    chance = (totals.labelled * totals.predicted).sum(-1)
+    return totals.hits.sum(-1) * totals.labelled.sum(-1) - chance
+
+
+def _disagreement(first: Array, second: Array) -> Array:
+    """The weight of pairs from the two whose classes differ: exactly 0 for one shared class."""
+    return (first * (second.sum(-1)[..., None] - second)).sum(-1)

@@ -1,0 +1,1 @@
+"""What a metric is, and how metrics combine."""

@@ -1,0 +1,186 @@
+"""Metrics of cells, and what they all get: tasks, groups, undefined values and use as a loss."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import dataclass_transform
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.metric import Direction, Metric
+from lightmeter.metrics.maths import defined_where, mean_of_defined
+from lightmeter.metrics.reading.batch import given
+from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.statistics.base import State
+
+Class = TypeVar("Class", bound=type)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def options(cls: Class) -> Class:
+    """Make a class's annotated attributes its options: set once, and shown by `repr`."""
+    dataclass(frozen=True, eq=False, repr=False)(cls)
+    return cls
+
+
+@options
+class CellMetric(Metric):
+    """A metric whose `formula` gives a value per lane: per task, within each group.
+
+    Without `tasks` all cells are pooled, and `task_weights` multiply their weights. With a count
+    or names, each column of the targets is scored, and the defined scores are averaged by
+    `task_weights`.
+    """
+
+    tasks: int | str | Sequence[str] | None = field(default=None, kw_only=True)
+    task_weights: float | Sequence[float] | None = field(default=None, kw_only=True)
+
+    differentiable: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.tasks, str) and naming.folded(self.tasks) == "pooled":
+            self._set(tasks="pooled")
+        elif self.tasks is not None:
+            names = naming.labels("tasks", self.tasks)
+            self._set(tasks=self.tasks if isinstance(self.tasks, int) else names)
+        if self.task_weights is not None:
+            weights = tuple(
+                np.array(naming.as_list(self.task_weights), dtype=float).ravel().tolist()
+            )
+            if not all(0 <= weight < math.inf for weight in weights) or not any(weights):
+                raise ValueError(f"task_weights must be 0 or more, and not all 0: {weights}.")
+            if len(weights) > 1 and self.task_names and len(weights) != len(self.task_names):
+                raise ValueError(
+                    f"There are {len(weights)} task_weights for {len(self.task_names)} tasks."
+                )
+            self._set(task_weights=weights if len(weights) > 1 else None)
+
+    def _set(self, **tidied: Any) -> None:
+        vars(self).update(tidied)
+
+    def _set_number(self, option: str, low: float, high: float = math.inf) -> None:
+        """Tidy a numeric option, which YAML may have read as text, and check its range."""
+        value = getattr(self, option)
+        number = float(value) if isinstance(value, str) else value
+        if number is None or not low <= number <= high:
+            raise ValueError(f"{option} must be a number from {low} to {high}, not {value!r}.")
+        self._set(**{option: number})
+
+    def _set_count(self, option: str, low: int) -> None:
+        """Tidy a whole-number option, which may have been typed as 1e3."""
+        self._set_number(option, low)
+        if (value := getattr(self, option)) != int(value):
+            raise ValueError(f"{option} must be a whole number, not {value!r}.")
+        self._set(**{option: int(value)})
+
+    def _set_flag(self, option: str) -> None:
+        """Tidy a yes-or-no option: the text "false" would otherwise count as true."""
+        if isinstance(value := getattr(self, option), str):
+            self._set(**{option: naming.one_of(option, value, ("true", "false")) == "true"})
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        """The names of the tasks; none when cells are pooled."""
+        return () if self.tasks in (None, "pooled") else naming.labels("tasks", self.tasks)
+
+    @property
+    def _task_count(self) -> int | None:
+        tasks = self.tasks
+        return tasks if isinstance(tasks, int) else len(tasks) if isinstance(tasks, tuple) else None
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options that every kind of reader takes."""
+        tasks = self._task_count
+        return {"tasks": tasks, "column_weights": None if tasks else self.task_weights}
+
+    @property
+    def reader(self) -> Reader:
+        """How this metric reads a batch."""
+        return Reader(**self.reading)
+
+    def evaluate(self, census: State, *summaries: Any) -> Any:
+        return arrays.map_arrays(lambda values: values[0], self.by_group(census, *summaries))
+
+    def by_lane(self, census: State, *summaries: Any) -> Any:
+        """The formula's values, NaN in a lane that has no cells or met a NaN prediction."""
+        values = self.formula(*summaries)
+        defined = None if self.is_count else census["support"] > 0
+        if "nans" in census:
+            clean = census["nans"] == 0
+            defined = clean if defined is None else clean & defined
+        if defined is None or arrays.known_all(defined):
+            return values
+        return arrays.map_arrays(
+            lambda lanes: defined_where(defined.reshape(-1, *[1] * (lanes.ndim - 1)), lanes), values
+        )
+
+    def by_group(self, census: State, *summaries: Any) -> Any:
+        """The value for each group, over its tasks. There is one group unless some were named."""
+        values, tasks = self.by_lane(census, *summaries), self._task_count
+        if tasks is None:
+            return values
+
+        def over_tasks(lanes: Array) -> Array:
+            lanes = lanes.reshape(-1, tasks, *lanes.shape[1:])
+            if self.is_count:
+                return lanes.sum(1)
+            weights = None
+            if isinstance(self.task_weights, tuple):
+                weights = arrays.constant(self.task_weights, lanes)
+            mean = mean_of_defined(lanes, weights)
+            if "nans" not in census:
+                return mean
+            nans = census["nans"].reshape(-1, tasks)
+            return defined_where((nans if weights is None else nans * weights).sum(1) == 0, mean)
+
+        return arrays.map_arrays(over_tasks, values)
+
+    def by_class(self, *summaries: Any, **_: Any) -> Array | None:
+        """The value per lane and class, NaN for a class left out; None if it has no classes."""
+        return None
+
+    def as_loss(self) -> torch.nn.Module:
+        """This metric as a module to train on: its value, negated if higher is better."""
+        if not self.differentiable:
+            raise TypeError(
+                f"{type(self).__name__} has no gradient. Errors, correlations other than "
+                "Spearman's, cross-entropy, Brier scores and the Soft metrics do."
+            )
+        return MetricLoss(self)
+
+
+class MetricLoss(torch.nn.Module):
+    """A metric with its gradient. A batch with no valid cell gives 0, so training goes on."""
+
+    def __init__(self, metric: CellMetric) -> None:
+        super().__init__()
+        self.metric = metric
+
+    def forward(
+        self,
+        inputs: Tensor,
+        targets: Tensor,
+        mask: Any = None,
+        sample_weight: Any = None,
+        lt_mask: Any = None,
+        gt_mask: Any = None,
+        **extras: Any,
+    ) -> Tensor:
+        """The loss for one batch."""
+        plan = self.metric.plan
+        extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
+        plan.warn_of_unused(extras)
+        value, (states,) = plan.call(inputs, targets, extras, differentiable=True)
+        census = states[plan.heads[0].needs[0][0]]
+        loss: Tensor = value.masked_fill(census["support"].sum() == 0, 0)
+        return -loss if self.metric.direction is Direction.MAXIMIZE else loss
+
+    def extra_repr(self) -> str:
+        return repr(self.metric)

@@ -1,0 +1,232 @@
+"""The metrics that read one pair of inputs and targets, and the passes they share."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.readers import FAULTS, Reader
+from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.statistics.base import State, Statistic, describe
+
+if TYPE_CHECKING:
+    from lightmeter.metrics.core.metric import Metric
+
+Path: TypeAlias = tuple[str, ...]
+States: TypeAlias = dict[str, State]  # by the stored name of a statistic
+
+_CELLS_AT_ONCE = 1 << 17  # On the CPU, so that temporaries stay in the cache.
+
+
+class Member(NamedTuple):
+    """A metric, the keys that lead to its inputs, and the keys that lead to its result."""
+
+    route: Path
+    path: Path
+    metric: "Metric"
+
+
+@dataclass(frozen=True)
+class Census(Statistic):
+    """What a reader met in its cells: their weight, NaN predictions and wrong values."""
+
+    @property
+    def faults(self) -> Mapping[str, str]:
+        return FAULTS
+
+    def from_batch(self, cells: Any) -> State:
+        if self.reader is not None:
+            return dict(cells.census)
+        return {"doubles": 1} if getattr(cells.inputs, "dtype", None) == torch.float64 else {}
+
+
+@dataclass
+class Pass:
+    """One reading of a batch, and the statistics that it feeds. The first is its census."""
+
+    reader: Reader | None
+    statistics: dict[str, Statistic] = field(default_factory=dict)
+    metrics: list["Metric"] = field(default_factory=list)
+
+
+class Head:
+    """Turns batches into states, and states into values, for members with the same route."""
+
+    def __init__(self, members: Sequence[Member], groups: int | None) -> None:
+        self.route = members[0].route
+        self.members = members
+        self.statistics: dict[str, Statistic] = {}
+        passes: dict[Reader | None, Pass] = {}
+        names: dict[Statistic, str] = {}
+
+        def enrol(member: Member, statistics: Sequence[Statistic]) -> tuple[str, ...]:
+            reader = statistics[0].reader
+            enrolled = []
+            for statistic in (Census(reader), *statistics):
+                if (name := names.get(statistic)) is None:
+                    name = names[statistic] = self._name(member, statistic)
+                    shared = passes.setdefault(statistic.reader, Pass(statistic.reader))
+                    shared.statistics[name] = self.statistics[name] = statistic
+                enrolled.append(name)
+            passes[reader].metrics.append(member.metric)
+            return tuple(enrolled)
+
+        # Per member, the names of its census and its statistics: overall, then by group.
+        self.needs: list[tuple[str, ...]] = []
+        self.grouped_needs: list[tuple[str, ...]] = []
+        for member in members:
+            statistics = member.metric.statistics()
+            self.needs.append(enrol(member, statistics))
+            grouped = [
+                replace(statistic, reader=replace(statistic.reader, groups=groups))
+                for statistic in statistics
+                if groups and statistic.reader
+            ]
+            self.grouped_needs.append(enrol(member, grouped) if grouped else ())
+        self.eager = [p for p in passes.values() if p.reader is None or p.reader.eager]
+        self.deferrable = [p for p in passes.values() if p.reader and not p.reader.eager]
+        declared = (s.keywords or () for p in self.deferrable for s in p.statistics.values())
+        self.keywords = {"mask", "sample_weight", *(["groups"] if groups else [])}.union(*declared)
+
+    def _name(self, member: Member, statistic: Statistic) -> str:
+        name = describe(statistic)
+        users_code = statistic.reader is None or statistic.reader.eager
+        if name in self.statistics or (users_code and not isinstance(statistic, Census)):
+            return f"{name} of {'/'.join(member.path)}"
+        return name
+
+    def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Batch | None:
+        """This head's part of a call; None if its inputs or targets are None."""
+        for key in self.route:
+            inputs, targets = _entry("inputs", inputs, key), _entry("targets", targets, key)
+            if inputs is None or targets is None:
+                return None
+            if extras:
+                chosen = {k: v.get(key) if isinstance(v, Mapping) else v for k, v in extras.items()}
+                extras = {name: value for name, value in chosen.items() if value is not None}
+        return Batch(inputs, targets, extras)
+
+    def check(self, batch: Batch, passes: Sequence[Pass]) -> list[Layout]:
+        """Each pass's layout of a batch of tensors, after raising for any wrong shape."""
+        layouts = []
+        try:
+            for shared in passes:
+                assert shared.reader is not None
+                layouts.append(shared.reader.check(batch))
+                for metric in shared.metrics:
+                    metric.check(batch, layouts[-1])
+        except ValueError as error:
+            raise ValueError(f"{self.prefix}{error}") from None
+        return layouts
+
+    def summarise(self, batch: Batch) -> States:
+        """The states of every statistic for a batch as the caller passed it."""
+        states = self.summarise_eagerly(batch)
+        if self.deferrable:
+            tensors = batch.as_tensors(self.keywords)
+            layouts = self.check(tensors, self.deferrable)
+            states.update(self.summarise_checked(tensors, is_divisible(tensors, layouts)))
+        return states
+
+    def summarise_eagerly(self, batch: Batch) -> States:
+        """The states of the statistics that run a user's code."""
+        states: States = {}
+        for shared in self.eager:
+            own = batch
+            if shared.reader is not None:
+                checked = batch.as_tensors(self.keywords)
+                self.check(checked, [shared])
+                own = replace(checked, extras={**batch.extras, **checked.extras})
+            states.update(_run(own, [shared]))
+        return states
+
+    def summarise_checked(self, batch: Batch, divisible: bool) -> States:
+        """The states of the other statistics, for tensors that passed `check`."""
+        cells = batch.targets.numel()
+        if cells <= _CELLS_AT_ONCE or not divisible or not batch.inputs.is_cpu:
+            return _run(batch, self.deferrable)
+        states: States = {}
+        for part in batch.split(math.ceil(len(batch.targets) * _CELLS_AT_ONCE / cells)):
+            states = self.merge(states, _run(part, self.deferrable))
+        return states
+
+    def merge(self, first: States, second: States) -> States:
+        """The states of two disjoint sets of rows together."""
+        merged = dict(first)
+        with arrays.quietly():
+            for name, state in second.items():
+                held = first.get(name)
+                merged[name] = state if held is None else self.statistics[name].merge(held, state)
+        return merged
+
+    def faults(self, states: States, tolerated: str | None = None) -> Iterator[tuple[Any, str]]:
+        """Each count of wrong values that may be above 0, with its explanation."""
+        for name, state in states.items():
+            faults = self.statistics[name].faults if state else {}
+            for entry in state:
+                if entry in faults and entry != tolerated:
+                    yield state[entry], faults[entry]
+
+    def raise_faults(self, states: States, tolerated: str | None = None) -> None:
+        """Raise `ValueError` if a wrong value was counted. This reads the counts."""
+        for count, explanation in self.faults(states, tolerated):
+            if not (isinstance(count, Tensor) and count.is_meta) and count:
+                raise ValueError(f"{self.prefix}{int(count)} {explanation}")
+
+    @property
+    def prefix(self) -> str:
+        """How a message about this head starts."""
+        return f"Head {'/'.join(self.route)!r}: " if self.route else ""
+
+
+class Summaries:
+    """Finishes each of a head's states on first use, for all the formulas that need it."""
+
+    def __init__(self, head: Head, states: States) -> None:
+        self._statistics = head.statistics
+        self._states = states
+        self._finished: dict[str, Any] = {}
+
+    def __call__(self, names: Sequence[str]) -> list[Any] | None:
+        """The summaries with these names; None if there are no names, or one was not gathered."""
+        for name in names:
+            if name not in self._finished:
+                if name not in self._states:
+                    return None
+                self._finished[name] = self._statistics[name].finish(self._states[name])
+        return [self._finished[name] for name in names] or None
+
+
+def is_divisible(batch: Batch, layouts: Sequence[Layout]) -> bool:
+    """Whether the batch's first axis is rows that may be split off, or joined to others."""
+    return batch.is_row_aligned() and all(layout.class_axis != 0 for layout in layouts)
+
+
+def _run(batch: Batch, passes: Sequence[Pass]) -> States:
+    states: States = {}
+    with arrays.quietly():
+        for shared in passes:
+            cells = batch if shared.reader is None else shared.reader.read(batch)
+            for name, statistic in shared.statistics.items():
+                states[name] = statistic.from_batch(cells)
+    return states
+
+
+def _entry(name: str, values: Any, head: str) -> Any:
+    if type(values) is not dict and not hasattr(values, "keys"):
+        raise TypeError(
+            f"With heads, {name} must be a mapping such as {{{head!r}: ...}}, "
+            f"not a {type(values).__name__}."
+        )
+    try:
+        return values[head]
+    except KeyError:
+        raise KeyError(
+            f"The {name} have no head {head!r}, only {list(values.keys())}. Add it, as None if "
+            "this batch has nothing for it."
+        ) from None

@@ -1,0 +1,74 @@
+"""Names as users type them."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+def snake_case(name: str) -> str:
+    """`BCELoss` as `bce_loss`."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def folded(name: str) -> str:
+    """The name without the differences that never matter: letter case, `-`, `_` and spaces."""
+    return re.sub(r"[-_\s]", "", name).casefold()
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choices, or all of them if none is near."""
+    by_folded = {folded(choice): choice for choice in choices}
+    near = difflib.get_close_matches(folded(word), by_folded, n=3)
+    near += [name for name in by_folded if name.endswith(folded(word)) and name not in near][:3]
+    if near:
+        return f"Did you mean {' or '.join(repr(by_folded[name]) for name in near)}?"
+    return f"Choose from: {', '.join(by_folded.values())}."
+
+
+def one_of(option: str, value: Any, choices: Collection[str]) -> str:
+    """The choice that `value` spells, or a `ValueError`."""
+    for choice in choices:
+        if folded(str(value)) == folded(choice):
+            return choice
+    raise ValueError(f"{option} cannot be {value!r}. {suggestion(str(value), choices)}")
+
+
+def refuse_unknown(owner: str, options: Iterable[str], known: Collection[str]) -> None:
+    """Raise `TypeError` for a misspelt option."""
+    for option in options:
+        if option not in known:
+            raise TypeError(f"{owner} has no option {option!r}. {suggestion(option, known)}")
+
+
+def as_list(value: Any) -> list[Any]:
+    """One item, or a list, array or YAML list of them, as a list."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, str) or not isinstance(value, Iterable) else list(value)
+
+
+def labels(option: str, value: Any) -> tuple[str, ...]:
+    """Distinct names for classes, tasks or groups. A count names them by number."""
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = range(value)
+    items = (
+        [part.strip() for part in value.split(",")] if isinstance(value, str) else as_list(value)
+    )
+    if any(item is None or isinstance(item, bool) for item in items):
+        raise ValueError(
+            f"{option} has {items}, where YAML read a name such as no, on or null as a value. "
+            "Put quotes around the names."
+        )
+    names = tuple(str(item) for item in items)
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"{option} needs one or more distinct names, or their count: {value!r}.")
+    return names
+
+
+def ignored_labels(value: Any) -> int | tuple[int, ...]:
+    """`mask_target` as one label, or as a tuple of any other number of them."""
+    items = [] if value is None else as_list(value)
+    if any(float(item) != int(item) for item in items):
+        raise ValueError(f"mask_target must be a whole number or a list of them, not {value!r}.")
+    ignored = tuple(map(int, items))
+    return ignored[0] if len(ignored) == 1 else ignored

@@ -1,0 +1,47 @@
+"""Arithmetic for formulas, on NumPy arrays or tensors alike, that keeps gradients finite."""
+
+import math
+
+from lightmeter.metrics.arrays import Array, known_all, library
+
+
+def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
+    """`numerator / denominator`, and `empty` where the denominator is 0."""
+    defined = denominator != 0
+    if known_all(defined):
+        return numerator / denominator
+    xp = library(denominator)
+    return xp.where(defined, numerator / xp.where(defined, denominator, 1), empty)
+
+
+def root(value: Array) -> Array:
+    """The square root, with gradient 0 at 0."""
+    xp = library(value)
+    positive = ~(value <= 0)  # NaN passes
+    if known_all(positive):
+        return xp.sqrt(value)
+    return xp.where(positive, xp.sqrt(xp.where(positive, value, 1)), 0)
+
+
+def sigmoid(logits: Array) -> Array:
+    """The logistic function."""
+    return (
+        logits.sigmoid() if hasattr(logits, "sigmoid") else 1 / (1 + library(logits).exp(-logits))
+    )
+
+
+def defined_where(condition: Array, values: Array) -> Array:
+    """The values, and NaN where the condition fails."""
+    return values if known_all(condition) else library(values).where(condition, values, math.nan)
+
+
+def mean_of_defined(values: Array, weights: Array | None = None) -> Array:
+    """The weighted mean along the last axis, leaving out NaN; NaN when nothing is left."""
+    defined = values == values
+    if not known_all(defined):
+        values = library(values).where(defined, values, 0)
+    if weights is None:
+        return ratio(values.sum(-1), defined.sum(-1), math.nan)
+    weights = weights * defined
+    counted = library(values).where(weights > 0, values, 0)  # 0 * inf is not 0
+    return ratio((counted * weights).sum(-1), weights.sum(-1), math.nan)

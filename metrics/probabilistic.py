@@ -1,0 +1,163 @@
+"""Metrics of the probabilities themselves: cross-entropy, Brier score and calibration."""
+
+from dataclasses import field
+
+import torch
+from torch import Tensor
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.binary import BinaryMetric
+from lightmeter.metrics.categorical import CategoricalMetric
+from lightmeter.metrics.core.cell_metric import CellMetric, options
+from lightmeter.metrics.core.metric import Direction
+from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.maths import ratio, sigmoid
+from lightmeter.metrics.reading.cells import Cells, ClassCells
+from lightmeter.metrics.statistics import Calibration, Mean, State, Statistic
+
+
+@options
+class ClassProbabilityMetric(CategoricalMetric):
+    """The base for metrics of class probabilities, or of logits with `from_logits`."""
+
+    from_logits: bool = False
+
+    needs_scores = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_flag("from_logits")
+
+    @property
+    def takes_probabilities(self) -> bool:
+        return not self.from_logits
+
+
+@options
+class CalibrationError(CellMetric):
+    """The weighted mean gap between confidence and outcome, over `bins` equal-width bins."""
+
+    bins: int = field(default=15, kw_only=True)
+
+    direction = Direction.MINIMIZE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set_count("bins", 1)
+
+    def formula(self, bins: State) -> Array:
+        return ratio(abs(bins["confidence"] - bins["true"]).sum(-1), bins["weight"].sum(-1))
+
+
+@register()
+class BinaryCrossEntropy(BinaryMetric):
+    """The mean of -ln(the probability given to the target)."""
+
+    direction = Direction.MINIMIZE
+    differentiable = True
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _binary_surprise, (self.from_logits,))
+
+
+@register()
+class BinaryBrierScore(BinaryMetric):
+    """The mean squared gap between probability and target."""
+
+    direction = Direction.MINIMIZE
+    differentiable = True
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _binary_squared_gap, (self.from_logits,))
+
+
+@register("binary_ece")
+@options
+class BinaryCalibrationError(CalibrationError, BinaryMetric):
+    """Expected calibration error of the probability of a positive."""
+
+    def statistic(self) -> Statistic:
+        return Calibration(self.reader, _binary_forecast, self.from_logits, self.bins)
+
+
+@register()
+class CategoricalCrossEntropy(ClassProbabilityMetric):
+    """The mean, per target or token, of -ln(the probability given to it)."""
+
+    direction = Direction.MINIMIZE
+    differentiable = True
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _surprise, (self.from_logits,))
+
+
+@register()
+class Perplexity(CategoricalCrossEntropy):
+    """e to the cross-entropy per token."""
+
+    def formula(self, cross_entropy: Array) -> Array:
+        return library(cross_entropy).exp(cross_entropy)
+
+
+@register()
+class CategoricalBrierScore(ClassProbabilityMetric):
+    """The mean squared distance between the probabilities and the one-hot target."""
+
+    direction = Direction.MINIMIZE
+    differentiable = True
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _squared_distance, (self.from_logits,))
+
+
+@register("categorical_ece")
+@options
+class CategoricalCalibrationError(CalibrationError, ClassProbabilityMetric):
+    """Expected calibration error of the highest probability."""
+
+    def statistic(self) -> Statistic:
+        return Calibration(self.reader, _forecast, self.from_logits, self.bins)
+
+
+def _binary_forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
+    scores = arrays.real(cells.inputs)
+    return sigmoid(scores) if from_logits else scores, cells.targets
+
+
+def _binary_squared_gap(cells: Cells, from_logits: bool) -> Array:
+    probability, positive = _binary_forecast(cells, from_logits)
+    return (probability - arrays.real(positive)) ** 2
+
+
+def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
+    scores, negative = arrays.real(cells.inputs), arrays.real(~cells.targets)
+    if not from_logits:
+        return -library(scores).log(abs(scores - negative))
+    margin = arrays.as_tensor(scores * (1 - 2 * negative))
+    return -cells.matrix(torch.nn.functional.logsigmoid(margin))
+
+
+def _surprise(cells: ClassCells, from_logits: bool) -> Array:
+    def log_probability(scores: Tensor, labels: Tensor) -> Tensor:
+        if from_logits:
+            return scores.log_softmax(1).gather(1, labels)
+        return scores.gather(1, labels).log()
+
+    return -cells.map_scores(log_probability)
+
+
+def _squared_distance(cells: ClassCells, from_logits: bool) -> Array:
+    def distance(scores: Tensor, labels: Tensor) -> Tensor:
+        probabilities = scores.softmax(1) if from_logits else scores
+        gaps = probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
+        return gaps.square().sum(1)
+
+    return cells.map_scores(distance)
+
+
+def _forecast(cells: ClassCells, from_logits: bool) -> tuple[Array, Array]:
+    hits = cells.inputs == cells.labels
+    if from_logits:
+        return cells.map_scores(lambda scores, _: scores.softmax(1).amax(1)), hits
+    return cells.best, hits

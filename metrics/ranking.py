@@ -1,0 +1,140 @@
+"""Metrics of the order of scores: areas under the ROC and precision-recall curves."""
+
+import math
+from dataclasses import field
+
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.binary import BinaryMetric
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.cell_metric import CellMetric, options
+from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.maths import mean_of_defined, ratio
+from lightmeter.metrics.probabilistic import ClassProbabilityMetric
+from lightmeter.metrics.statistics import (
+    BinnedScores,
+    Curve,
+    KeptClassScores,
+    KeptScores,
+    Statistic,
+)
+
+
+@options
+class Area(CellMetric):
+    """An area under a `Curve`. It is exact, and takes any real scores, unless `bins` is given.
+
+    With `bins`, probabilities that fall in the same of that many equal steps count as tied.
+    """
+
+    bins: int | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.bins is not None:
+            self._set_count("bins", 2)
+
+    def area(self, curve: Curve) -> Array:
+        """The area for each of the curve's lanes."""
+        raise NotImplementedError
+
+
+class RocArea(Area):
+    """The chance that a positive outscores a negative; ties count half."""
+
+    def area(self, curve: Curve) -> Array:
+        outscored = curve.sum_over_positives(curve.fp) - curve.sum_over_positives(curve.step_fp) / 2
+        return 1 - ratio(outscored, curve.positives * curve.negatives, math.nan)
+
+
+@options
+class PrecisionRecallArea(Area):
+    """Average precision, or with `method="trapezoid"` trapezoids that start at precision 1."""
+
+    method: str = field(default="average_precision", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(method=naming.one_of("method", self.method, ("average_precision", "trapezoid")))
+
+    def area(self, curve: Curve) -> Array:
+        precision = ratio(curve.tp, curve.tp + curve.fp)
+        if self.method == "trapezoid":
+            tp, fp = curve.tp - curve.step_tp, curve.fp - curve.step_fp
+            first = tp + fp <= (curve.tp + curve.fp) * 1e-9  # 0, but for rounding
+            precision = (precision + ratio(tp, (tp + fp) * ~first, 1)) / 2
+        return ratio(curve.sum_over_positives(precision), curve.positives, math.nan)
+
+
+@options
+class BinaryArea(Area, BinaryMetric):
+    """An area for one score per target."""
+
+    @property
+    def takes_probabilities(self) -> bool:
+        return self.bins is not None and not self.from_logits
+
+    def statistic(self) -> Statistic:
+        if self.bins is None:
+            return KeptScores(self.reader)
+        return BinnedScores(self.reader, self.bins, self.from_logits)
+
+    def formula(self, curve: Curve) -> Array:
+        return self.area(curve)
+
+
+@options
+class ClassArea(Area, ClassProbabilityMetric):
+    """An area for each class against the rest, averaged over the classes where it is defined.
+
+    `average` is "macro" or "weighted". `from_logits` applies softmax before ranking.
+    """
+
+    average: str = field(default="macro", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(average=naming.one_of("average", self.average, ("macro", "weighted")))
+
+    @property
+    def takes_probabilities(self) -> bool:
+        return self.bins is not None and not self.from_logits
+
+    def statistic(self) -> Statistic:
+        if self.bins is None:
+            return KeptClassScores(self.reader, self.from_logits)
+        return BinnedScores(self.reader, self.bins, self.from_logits)
+
+    def by_class(self, curve: Curve) -> Array:
+        return self.area(curve).reshape(-1, curve.classes)
+
+    def formula(self, curve: Curve) -> Array:
+        support = curve.positives.reshape(-1, curve.classes)
+        return mean_of_defined(self.by_class(curve), None if self.average == "macro" else support)
+
+
+@register("binary_roc")
+class BinaryAUROC(BinaryArea, RocArea):
+    """The area under the ROC curve."""
+
+    alias = "roc"
+
+
+@register("binary_prc")
+@options
+class BinaryAUPRC(BinaryArea, PrecisionRecallArea):
+    """The area under the precision-recall curve."""
+
+    alias = "prc"
+
+
+@register("categorical_roc")
+class CategoricalAUROC(ClassArea, RocArea):
+    """The mean area under each class's ROC curve."""
+
+    alias = "multiclass_auroc"
+
+
+@register("categorical_prc")
+@options
+class CategoricalAUPRC(ClassArea, PrecisionRecallArea):
+    """The mean area under each class's precision-recall curve."""

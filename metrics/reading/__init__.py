@@ -1,0 +1,1 @@
+"""From what a caller passes to checked cells: shapes, masks, weights, tasks and groups."""

@@ -1,0 +1,68 @@
+"""One call's arguments, before any of them is interpreted."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array
+
+CELL_KEYWORDS = ("mask", "sample_weight", "lt_mask", "gt_mask")
+
+
+def given(*cell_arguments: Any, extras: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of a call that are not None; `cell_arguments` follow `CELL_KEYWORDS`."""
+    pairs = (*zip(CELL_KEYWORDS, cell_arguments, strict=True), *extras.items())
+    return {name: value for name, value in pairs if value is not None}
+
+
+@dataclass(slots=True)
+class Batch:
+    """Inputs, targets and keywords. `memo` holds what several readers of the batch can share."""
+
+    inputs: Any
+    targets: Any
+    extras: dict[str, Any]
+    differentiable: bool = False
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def as_tensors(self, keywords: Collection[str]) -> "Batch":
+        """The batch with only these keywords, and all but plain numbers and text as tensors."""
+        inputs = _numeric("inputs", self.inputs)
+        extras = {
+            name: value if isinstance(value, int | float | str) else _numeric(name, value)
+            for name, value in self.extras.items()
+            if name in keywords
+        }
+        return Batch(inputs, _numeric("targets", self.targets), extras, self.differentiable)
+
+    def array(self, value: Any) -> Array:
+        """A value as an array on the inputs' device."""
+        tensor = arrays.as_tensor(value, self.inputs.device)
+        return arrays.at_least_float32(tensor) if self.differentiable else arrays.as_array(tensor)
+
+    def is_row_aligned(self) -> bool:
+        """Whether every tensor has one entry per row, so that rows can be split off or joined."""
+        tensors = [v for v in (self.targets, *self.extras.values()) if isinstance(v, Tensor)]
+        rows = self.inputs.shape[:1]
+        return bool(rows) and all(tensor.shape[:1] == rows for tensor in tensors)
+
+    def split(self, rows: int) -> Iterator["Batch"]:
+        """Views of at most `rows` rows each."""
+        for start in range(0, len(self.targets), rows):
+            part = slice(start, start + rows)
+            extras = {k: v[part] if isinstance(v, Tensor) else v for k, v in self.extras.items()}
+            yield Batch(self.inputs[part], self.targets[part], extras, self.differentiable)
+
+
+def _numeric(name: str, value: Any) -> Tensor:
+    try:
+        return arrays.as_tensor(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, an array or a list of numbers, but it is a "
+            f"{type(value).__name__}. Convert it to numbers; to score a mapping of heads, use "
+            "MultiHeadMetric."
+        ) from error

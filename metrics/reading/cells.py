@@ -1,0 +1,175 @@
+"""A batch as statistics see it. Masks, weights, tasks and groups are applied here, once."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.shapes import Layout, aligned
+
+_SCORES_AT_ONCE = {"cpu": 1 << 20}
+_SCORES_AT_ONCE_ON_ACCELERATOR = 1 << 26
+
+
+class Cells:
+    """Predictions and targets as matrices with a column per task; one column when pooled.
+
+    Every sum has one entry per *lane*, a task within a group, and leaves out dropped cells.
+    """
+
+    inputs: Array  # scores, or for classes the predicted labels
+    targets: Array
+
+    def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
+        self.batch = batch
+        self.layout = layout
+        self.tasks = tasks
+        self.lanes = tasks * groups
+        self.valid: Array | None = None  # None: every cell counts
+        self.weight: Array | None = None  # None: every valid cell counts once
+        self.lane: Array | None = None  # None: a cell's lane is its column
+        self.census: dict[str, Any] = {}
+
+    def matrix(self, value: Any) -> Array:
+        """A value per cell, in the layout of the cells."""
+        return self.batch.array(value).reshape(-1, self.tasks)
+
+    def extra(self, name: str) -> Array | None:
+        """A keyword given as a number, per row or per cell, as a value per cell."""
+        if (value := self.batch.extras.get(name)) is None:
+            return None
+        array, shape = self.batch.array(value), self.layout.shape
+        array = array.reshape(aligned(name, array.shape, shape))
+        if array.shape != shape:
+            array = library(array).broadcast_to(array, shape)
+        return array.reshape(-1, self.tasks)
+
+    def flags(self, name: str) -> Array | None:
+        """A mask keyword of any dtype, as booleans per cell."""
+        values = self.extra(name)
+        return None if values is None else arrays.cast(values, "bool")
+
+    def keep(self, flags: Array) -> None:
+        """Drop the cells whose flag is clear."""
+        if not arrays.known_all(flags):
+            self.valid = self.among_valid(flags)
+
+    def among_valid(self, flags: Array) -> Array:
+        """The flags, cleared on dropped cells."""
+        return flags if self.valid is None else flags & self.valid
+
+    def tally(self, name: str, flags: Array) -> None:
+        """Record in the census how many valid cells are flagged."""
+        self.census[name] = arrays.count(self.among_valid(flags))
+
+    def cleaned(self, values: Array, fill: float = 0) -> Array:
+        """The values, with `fill` in dropped cells."""
+        return values if self.valid is None else library(values).where(self.valid, values, fill)
+
+    @cached_property
+    def support(self) -> Array:
+        """The weight of each lane."""
+        if self.valid is not None:
+            return self.sum(self.valid)
+        if self.weight is None and self.lane is None:
+            return arrays.full(self.lanes, len(self.targets), self.targets)
+        return self.sum(library(self.targets).ones_like(self.targets, dtype=bool))
+
+    def sum(self, values: Array, times: Array | None = None) -> Array:
+        """The weighted sum of `values * times` in each lane; int64 for unweighted flags."""
+        if not arrays.is_floating(values):
+            if self.weight is not None:
+                return self._by_lane(arrays.real(values), self.weight)
+            if self.lane is not None:
+                return self._count(self.lane, self.lanes, self.among_valid(values))
+            return arrays.column_sums(self.among_valid(values))
+        if self._factor is None:
+            return self._by_lane(arrays.real(values), times)
+        values = arrays.real(values if times is None else values * times)
+        if not isinstance(values, Tensor):
+            # Multiplying by 0 is far cheaper than selecting, and right unless it meets inf or NaN.
+            sums = self._by_lane(values, self._factor)
+            if arrays.known_without_nan(sums):
+                return sums
+        return self._by_lane(self.cleaned(values), self.weight)
+
+    def histogram(self, index: Array, size: int, values: Array | None = None) -> Array:
+        """The weight (times `values`) at each index below `size`, as (lanes, size)."""
+        if self.lanes > 1:
+            index = index + self.lane_of_cells * size
+        if values is None and self.weight is None:
+            sums = self._count(index, self.lanes * size, self.valid)
+        else:
+            weights = self.weight if values is None else self.cleaned(arrays.real(values))
+            if values is not None and self.weight is not None:
+                weights = weights * self.weight
+            weights = library(index).broadcast_to(weights, index.shape)
+            sums = arrays.sums_by_index(index, self.lanes * size, weights)
+        return sums.reshape(self.lanes, size)
+
+    def centred(self, values: Array) -> tuple[Array, Array]:
+        """A pivot per lane, and the values less it: exactly 0 where a lane is constant."""
+        if self._factor is None and self.lane is None and arrays.known_within(self.support, 1, 1e9):
+            return values[0].copy(), values - values[0]
+        pivot = ratio(self.sum(values), self.support)
+        pivot = pivot + ratio(self.sum(values - self._spread(pivot)), self.support)
+        return pivot, values - self._spread(pivot)
+
+    @property
+    def lane_of_cells(self) -> Array:
+        """Lane numbers that broadcast to the cells."""
+        return arrays.arange(self.tasks, self.targets) if self.lane is None else self.lane
+
+    @cached_property
+    def _factor(self) -> Array | None:
+        if self.weight is None and self.valid is not None:
+            return arrays.real(self.valid)
+        return self.weight
+
+    def _spread(self, per_lane: Array) -> Array:
+        return per_lane if self.lane is None else per_lane[self.lane]
+
+    def _by_lane(self, values: Array, factor: Array | None) -> Array:
+        if self.lane is None:
+            return arrays.column_sums(values, factor)
+        weights = values if factor is None else values * factor
+        return arrays.sums_by_index(self.lane, self.lanes, weights)
+
+    @staticmethod
+    def _count(index: Array, size: int, flags: Array | None) -> Array:
+        if flags is None:
+            return arrays.sums_by_index(index, size)
+        return arrays.sums_by_index((index + 1) * flags, size + 1)[1:]
+
+
+class ClassCells(Cells):
+    """Cells whose `inputs` are predicted labels, with the scores behind them."""
+
+    labels: Array  # the targets as indices that are safe to look up: 0 where they are not
+    best: Array  # the score of the predicted label
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The scores as (cells, classes), in their own dtype."""
+        assert self.layout.class_axis is not None
+        scores: Tensor = self.batch.inputs
+        if not self.batch.differentiable:
+            scores = scores.detach()
+        return scores.movedim(self.layout.class_axis, -1).reshape(-1, self.layout.classes)
+
+    def map_scores(self, function: Callable[[Tensor, Tensor], Tensor]) -> Array:
+        """`function(scores, labels)` per cell, a block at a time so that temporaries stay small."""
+        scores, labels = self.scores, arrays.as_tensor(self.labels).reshape(-1, 1)
+        if self.batch.differentiable and self.valid is not None:
+            scores = scores.where(self.valid.reshape(-1, 1), 1)
+        at_once = _SCORES_AT_ONCE.get(scores.device.type, _SCORES_AT_ONCE_ON_ACCELERATOR)
+        rows = max(1, at_once // self.layout.classes)
+        dtype = torch.promote_types(scores.dtype, torch.float32)
+        blocks = zip(torch.split(scores, rows), torch.split(labels, rows), strict=True)
+        return self.matrix(torch.cat([function(s.to(dtype), y) for s, y in blocks]))

@@ -1,0 +1,222 @@
+"""Readers turn a batch into cells, and take a census of what they met.
+
+A wrong value is counted, not raised, because looking at it would wait for the device. The census
+also holds each lane's `support` and its count of NaN predictions, `nans`.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.reading import shapes
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.cells import Cells, ClassCells
+from lightmeter.metrics.reading.shapes import Layout
+
+FAULTS = {
+    "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
+    "bad_groups": "group ids are out of range. Number the groups from 0, with -1 for none.",
+    "bad_probabilities": "scores lie outside [0, 1], but are read as probabilities. "
+    "If they are logits, set from_logits=True.",
+    "bad_binary_labels": "targets are neither 0 nor 1. Check that the order is (inputs, targets); "
+    "drop padding with mask_target or mask; for more classes, use a Categorical metric.",
+    "bad_labels": "targets are negative or not whole numbers. Use class indices from 0, and drop "
+    "padding with mask_target (such as mask_target=[-1, -100]) or mask.",
+    "large_labels": "targets are past the last class. Number the classes from 0, give the inputs "
+    "a score for each, or drop an ignored label with mask_target.",
+    "bad_predictions": "predicted labels are not between 0 and num_classes - 1. Check num_classes.",
+}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one real number per target. Equal readers read a batch once.
+
+    An `eager` reader feeds a user's code, which must see each batch whole and as it arrives.
+    """
+
+    tasks: int | None = None
+    column_weights: tuple[float, ...] | None = None
+    groups: int | None = None
+    eager: bool = False
+
+    cells_type: ClassVar[type[Cells]] = Cells
+
+    def layout(self, batch: Batch) -> Layout:
+        """How the batch is laid out."""
+        return shapes.same_shape(batch.inputs, batch.targets)
+
+    def check(self, batch: Batch) -> Layout:
+        """The layout, after raising `ValueError` for any shape that does not fit it."""
+        layout = self.layout(batch)
+        expected = self.tasks or (self.column_weights and len(self.column_weights))
+        one_row = len(layout.shape) == 1 and expected == 1
+        if expected and layout.columns != expected and not one_row:
+            option = "tasks" if self.tasks else "task_weights"
+            raise ValueError(
+                f"{option} is for {expected} columns, but targets of shape "
+                f"{tuple(batch.targets.shape)} have {layout.columns}. Put tasks on the last axis."
+            )
+        if self.groups and "groups" not in batch.extras:
+            raise ValueError("Groups were named, but this batch has none. Pass `groups`, the ids.")
+        for name, value in batch.extras.items():
+            if isinstance(value, Tensor):
+                shapes.aligned(name, value.shape, layout.shape)
+        return layout
+
+    def read(self, batch: Batch) -> Cells:
+        """The cells of a batch that passed `check`."""
+        cells = self.cells_type(batch, self.layout(batch), self.tasks or 1, self.groups or 1)
+        cells.targets = cells.matrix(batch.targets)
+        if (mask := cells.flags("mask")) is not None:
+            cells.keep(mask)
+        if (weight := self._weight(cells)) is not None:
+            cells.keep(weight != 0)
+        self.read_targets(cells)
+        if self.groups:
+            self._read_groups(cells, self.groups)
+        if weight is not None:
+            if not arrays.known_within(weight, 0, 1e300):
+                cells.tally("bad_weights", ~((weight >= 0) & (weight < math.inf)))
+            cells.weight = cells.cleaned(weight)
+        if (scores := self.read_inputs(cells)) is not None:
+            cells.census["nans"] = arrays.real(cells.sum(scores != scores))
+        cells.census["support"] = cells.support
+        if batch.inputs.dtype == torch.float64:
+            cells.census["doubles"] = 1
+        return cells
+
+    def read_targets(self, cells: Any) -> None:
+        """Drop the cells without a target, and count wrong targets."""
+        if not arrays.known_without_nan(cells.targets):
+            cells.keep(cells.targets == cells.targets)
+        cells.targets = arrays.real(cells.cleaned(cells.targets))
+
+    def read_inputs(self, cells: Any) -> Array | None:
+        """Set `cells.inputs`, count wrong ones, and return the scores if they may hold NaN."""
+        inputs = cells.cleaned(cells.matrix(cells.batch.inputs))
+        cells.inputs = arrays.real(inputs)
+        return None if arrays.known_without_nan(inputs) else inputs
+
+    def _weight(self, cells: Cells) -> Array | None:
+        weight = cells.extra("sample_weight")
+        weight = None if weight is None else arrays.real(weight)
+        if self.column_weights is None:
+            return weight
+        columns = arrays.constant(self.column_weights, cells.targets)
+        tiled = library(columns).broadcast_to(columns, cells.layout.shape).reshape(-1, 1)
+        return tiled if weight is None else weight * tiled
+
+    @staticmethod
+    def _read_groups(cells: Cells, groups: int) -> None:
+        ids = _widened(cells.extra("groups"))
+        known = _is_index(ids, groups)
+        cells.tally("bad_groups", ~known & (ids != -1))
+        cells.keep(known)
+        cells.lane = _as_index(ids, known) * cells.tasks + arrays.arange(cells.tasks, ids)
+
+
+@dataclass(frozen=True)
+class BinaryReader(Reader):
+    """Reads one score per target of 0 or 1. The cells' targets are booleans."""
+
+    mask_target: tuple[int, ...] = (-1,)
+    probabilities: bool = True
+
+    def read_targets(self, cells: Any) -> None:
+        targets = _widened(cells.targets)
+        positive, negative = targets == 1, targets == 0
+        labelled = positive | negative
+        if not arrays.known_all(labelled) or {0, 1} & set(self.mask_target):
+            if -1 in self.mask_target:
+                cells.tally("minus_ones", targets == -1)
+            cells.keep(_is_present(targets, self.mask_target))
+            cells.tally("bad_binary_labels", ~labelled)
+        cells.tally("zeros", negative)
+        cells.targets = positive
+
+    def read_inputs(self, cells: Any) -> Array | None:
+        scores = cells.matrix(cells.batch.inputs)
+        if cells.batch.differentiable:
+            scores = cells.cleaned(scores, 0.5)
+        cells.inputs = scores if arrays.is_floating(scores) else arrays.real(scores)
+        if not self.probabilities:
+            return None if arrays.known_without_nan(scores) else scores
+        if arrays.known_within(scores, 0, 1):
+            return None
+        cells.tally("bad_probabilities", (scores < 0) | (scores > 1))
+        return scores
+
+
+@dataclass(frozen=True)
+class ClassReader(Reader):
+    """Reads a score per class, or a predicted label, for each target."""
+
+    mask_target: tuple[int, ...] = (-1,)
+    probabilities: bool = False
+    class_dim: int = -1
+    num_classes: int | None = None
+
+    cells_type: ClassVar[type[Cells]] = ClassCells
+
+    def layout(self, batch: Batch) -> Layout:
+        return shapes.with_classes(batch.inputs, batch.targets, self.class_dim, self.num_classes)
+
+    def read_targets(self, cells: Any) -> None:
+        classes = cells.layout.classes
+        targets = cells.labels = cells.targets = _widened(cells.targets)
+        if not arrays.is_floating(targets) and arrays.known_within(targets, 0, classes - 1):
+            for ignored in self.mask_target:
+                if 0 <= ignored < classes:
+                    cells.keep(targets != ignored)
+            return
+        cells.keep(_is_present(targets, self.mask_target))
+        known, large = _is_index(targets, classes), targets >= classes
+        cells.tally("large_labels", large)
+        cells.tally("bad_labels", ~(known | large))
+        cells.labels = _as_index(targets, known)
+
+    def read_inputs(self, cells: Any) -> Array | None:
+        batch, axis = cells.batch, cells.layout.class_axis
+        if axis is None:
+            cells.inputs = predicted = _widened(cells.matrix(batch.inputs))
+            if not arrays.known_within(predicted, 0, cells.layout.classes - 1):
+                known = _is_index(predicted, cells.layout.classes)
+                cells.tally("bad_predictions", ~known)
+                cells.inputs = _as_index(predicted, known)
+            return None
+        if axis not in batch.memo:
+            batch.memo[axis] = arrays.best_class(batch.inputs, axis)
+        cells.best, cells.inputs = map(cells.matrix, batch.memo[axis])
+        if self.probabilities:
+            lowest = cells.matrix(batch.inputs.amin(axis))
+            cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
+        return None if arrays.known_without_nan(cells.best) else cells.best
+
+
+def _widened(labels: Array) -> Array:
+    """Labels in a type that compares rightly with any integer: uint8 would wrap -1 to 255."""
+    return labels if arrays.is_floating(labels) else arrays.cast(labels, "int64")
+
+
+def _is_present(targets: Array, mask_target: tuple[int, ...]) -> Array:
+    present = targets != mask_target[0] if mask_target else targets == targets
+    for ignored in mask_target[1:]:
+        present &= targets != ignored
+    return present if arrays.known_without_nan(targets) else present & (targets == targets)
+
+
+def _is_index(values: Array, size: int) -> Array:
+    within = (values >= 0) & (values < size)
+    return within & (values == values.round()) if arrays.is_floating(values) else within
+
+
+def _as_index(values: Array, known: Array) -> Array:
+    if arrays.is_floating(values):
+        return arrays.cast(library(values).where(known, values, 0), "int64")
+    return values * known

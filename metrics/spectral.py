@@ -1,0 +1,68 @@
+"""Distances between spectra: each row is a spectrum, and each column a bin."""
+
+from dataclasses import field
+
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.core.cell_metric import options
+from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.regression import RegressionMetric
+from lightmeter.metrics.statistics import Mean, Statistic
+
+
+@options
+class SpectralMetric(RegressionMetric):
+    """A mean over bins. Predictions are raised to `threshold`, then scaled to sum to 1 per row."""
+
+    threshold: float | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.threshold is not None:
+            self._set_number("threshold", 0)
+
+    def check(self, batch: Batch, layout: Layout) -> None:
+        if layout.columns == 1:
+            raise ValueError(
+                f"{self.alias} takes a row per spectrum and a column per bin, not shape "
+                f"{tuple(batch.targets.shape)}. For a single spectrum, add a first axis."
+            )
+
+
+@register()
+class SID(SpectralMetric):
+    """Spectral information divergence: (q - y) ln(q / y) per bin."""
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _divergence, (self.threshold,))
+
+
+@register()
+class Wasserstein(SpectralMetric):
+    """The earth mover's distance: the gap between the two running sums, per bin."""
+
+    alias = "earthmovers"
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _earth_moved, (self.threshold,))
+
+
+def _normalised(cells: Cells, threshold: float | None) -> Array:
+    spectra = cells.inputs if threshold is None else cells.cleaned(cells.inputs.clip(threshold))
+    spectra = spectra.reshape(-1, cells.layout.columns)
+    return ratio(spectra, spectra.sum(1)[:, None]).reshape(-1, cells.tasks)
+
+
+def _divergence(cells: Cells, threshold: float | None) -> Array:
+    q, y = cells.cleaned(_normalised(cells, threshold), 1), cells.cleaned(cells.targets, 1)
+    same = q == y  # An empty bin that was predicted empty adds nothing.
+    xp = library(q)
+    return (q - y) * xp.log(xp.where(same, 1, q) / xp.where(same, 1, y))
+
+
+def _earth_moved(cells: Cells, threshold: float | None) -> Array:
+    gaps = (cells.targets - _normalised(cells, threshold)).reshape(-1, cells.layout.columns)
+    return abs(gaps.cumsum(1)).reshape(-1, cells.tasks)

@@ -1,0 +1,66 @@
+"""The statistic: a description of a summary that can be merged."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, dataclass, fields, is_dataclass
+from typing import Any, TypeAlias
+
+from lightmeter.metrics.reading.readers import Reader
+
+State: TypeAlias = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """What to gather from each batch. Metrics that declare equal statistics share one pass.
+
+    A state is a dict of arrays, lists of arrays and numbers. Arrays have the lanes (tasks within
+    groups) on their first axis, and are never changed in place. With no `reader`, `from_batch`
+    is given the batch as the caller passed it.
+    """
+
+    reader: Reader | None
+
+    @property
+    def keywords(self) -> Collection[str] | None:
+        """The keywords it reads besides `mask` and `sample_weight`; None for all of them."""
+        return ()
+
+    @property
+    def faults(self) -> Mapping[str, str]:
+        """The entries of its state that count wrong values, and what to say of each."""
+        return {}
+
+    def from_batch(self, cells: Any) -> State:
+        """The state of one batch."""
+        raise NotImplementedError
+
+    def merge(self, first: State, second: State) -> State:
+        """The state of two disjoint sets of rows together. By default, entries add up."""
+        return add(first, second)
+
+    def finish(self, state: State) -> Any:
+        """The summary that formulas are given. Work done here is shared by all of them."""
+        return state
+
+
+def add(first: State, second: State) -> State:
+    """Entry by entry sums; a missing entry is 0."""
+    merged = dict(first)
+    for name, value in second.items():
+        merged[name] = merged[name] + value if name in merged else value
+    return merged
+
+
+def describe(value: Any) -> str:
+    """A name for a statistic in stored state. Defaults are left out, so new options keep it."""
+    if is_dataclass(value):
+        options = [
+            f"{field.name}={describe(getattr(value, field.name))}"
+            for field in fields(value)
+            if field.repr
+            and (field.default is MISSING or getattr(value, field.name) != field.default)
+        ]
+        return f"{type(value).__name__}({', '.join(options)})"
+    if callable(value):
+        return str(getattr(value, "__qualname__", type(value).__name__))
+    return repr(value)

@@ -1,0 +1,107 @@
+"""Counts of outcomes: of a yes-or-no decision, per class, and per pair of classes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.maths import sigmoid
+from lightmeter.metrics.reading.cells import Cells, ClassCells
+from lightmeter.metrics.reading.readers import ClassReader
+from lightmeter.metrics.statistics.base import State, Statistic
+
+
+class Counts(NamedTuple):
+    """True and false positives and negatives, per lane or per lane and class."""
+
+    tp: Array
+    fp: Array
+    fn: Array
+    tn: Array
+
+
+@dataclass(frozen=True)
+class BinaryCounts(Statistic):
+    """The four outcomes of `score > threshold`. Without a threshold, probabilities are summed."""
+
+    threshold: float | None = 0.5
+    from_logits: bool = False
+
+    def from_batch(self, cells: Cells) -> State:
+        positive, negative = cells.targets, ~cells.targets
+        if self.threshold is None:
+            scores = arrays.real(cells.inputs)
+            yes = sigmoid(scores) if self.from_logits else scores
+            no = 1 - yes
+        else:
+            yes = cells.inputs > (_logit(self.threshold) if self.from_logits else self.threshold)
+            no = ~yes
+        outcomes = (yes * positive, yes * negative, no * positive, no * negative)
+        return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
+
+    def finish(self, state: State) -> Counts:
+        return Counts(*(arrays.real(state[name]) for name in Counts._fields))
+
+
+@dataclass
+class ClassTotals:
+    """Per lane and class: the weight that is right, labelled so, and predicted so."""
+
+    hits: Array
+    labelled: Array
+    predicted: Array
+    scored: Array  # present or predicted, and not ignored
+
+    @cached_property
+    def counts(self) -> Counts:
+        """Each class's outcomes against the rest."""
+        fp = self.predicted - self.hits
+        others = self.labelled.sum(-1)[..., None] - self.labelled
+        return Counts(self.hits, fp, self.labelled - self.hits, (others - fp).clip(0))
+
+
+@dataclass(frozen=True)
+class ClassCounts(Statistic):
+    """Three counts per class: all that the averaged scores need, without a confusion matrix."""
+
+    reader: ClassReader
+
+    def from_batch(self, cells: ClassCells) -> State:
+        classes = cells.layout.classes
+        outcome = cells.labels + (cells.inputs == cells.labels) * classes
+        return {
+            "outcomes": cells.histogram(outcome, 2 * classes),  # all the misses, then the hits
+            "predicted": cells.histogram(cells.inputs, classes),
+        }
+
+    def finish(self, state: State) -> ClassTotals:
+        outcomes, predicted = arrays.real(state["outcomes"]), arrays.real(state["predicted"])
+        classes = predicted.shape[1]
+        hits = outcomes[:, classes:]
+        labelled = outcomes[:, :classes] + hits
+        scored = labelled + predicted > 0
+        for ignored in self.reader.mask_target:
+            if 0 <= ignored < classes:
+                scored[:, ignored] = False
+        return ClassTotals(hits, labelled, library(hits).maximum(predicted, hits), scored)
+
+
+@dataclass(frozen=True)
+class PairCounts(Statistic):
+    """The confusion matrix, as (lanes, true class, predicted class)."""
+
+    def from_batch(self, cells: ClassCells) -> State:
+        classes = cells.layout.classes
+        pairs = cells.histogram(cells.labels * classes + cells.inputs, classes * classes)
+        return {"pairs": pairs.reshape(-1, classes, classes)}
+
+    def finish(self, state: State) -> Array:
+        return arrays.real(state["pairs"])
+
+
+def _logit(probability: float) -> float:
+    if probability in (0, 1):
+        return math.inf if probability else -math.inf
+    return math.log(probability / (1 - probability))

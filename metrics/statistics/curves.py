@@ -1,0 +1,165 @@
+"""From scores to ROC curves and ranks, for all lanes in one sort."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+
+
+@dataclass
+class Curve:
+    """The ROC curves of all lanes, as one list of steps from the highest score down.
+
+    A step is a distinct score: `step_tp` and `step_fp` are the weights at it, `tp` and `fp` those
+    at or above it. Steps without positives add no corner to the curve, and may be left out or
+    have no weight at all.
+    """
+
+    lane: Array | None  # None: there is one lane
+    score: Array
+    step_tp: Array
+    step_fp: Array
+    tp: Array
+    fp: Array
+    positives: Array  # per lane
+    negatives: Array
+    classes: int = 1  # Each class against the rest has a lane; classes vary fastest.
+
+    def sum_over_positives(self, values: Array) -> Array:
+        """Per lane, the sum of a value per step over the positives at that step."""
+        if self.lane is None:
+            return arrays.column_sums(values.reshape(-1, 1), self.step_tp.reshape(-1, 1))
+        return arrays.sums_by_index(self.lane, len(self.positives), values * self.step_tp)
+
+
+class Runs(NamedTuple):
+    """Cells ordered by lane, then by falling score. Equal scores in a lane form a run.
+
+    Arrays per run are as long as those per cell, because their true length is on the device.
+    """
+
+    order: Array
+    run: Array  # per sorted cell
+    lane: Array  # per run
+    score: Array
+
+    def sum(self, weights: Array) -> Array:
+        """The weight of each run, from weights in the cells' original order."""
+        return arrays.sums_by_index(self.run, len(self.run), weights[self.order])
+
+
+def sort_into_runs(scores: Array, lane: Array, lanes: int) -> Runs:
+    """Sort flat arrays of scores and their lanes."""
+    xp = library(scores)
+    order = xp.argsort(-scores)
+    if lanes > 1:
+        narrow = arrays.cast(lane[order], "int16" if lanes < 1 << 15 else "int64")  # radix sort
+        order = order[xp.argsort(narrow, stable=True)]
+    scores, lane = scores[order], lane[order]
+    starts = (scores[1:] != scores[:-1]) | (lane[1:] != lane[:-1])
+    run = xp.concatenate([xp.zeros_like(order[:1]), starts.cumsum(0)])
+    run_lane, run_score = xp.full_like(lane, lanes - 1), xp.zeros_like(scores)
+    run_lane[run], run_score[run] = lane, scores
+    return Runs(order, run, run_lane, run_score)
+
+
+def cumulative(weights: Array, lane: Array, lanes: int) -> tuple[Array, Array]:
+    """Running sums that restart with each lane, and each lane's total."""
+    totals = arrays.sums_by_index(lane, lanes, weights)
+    return weights.cumsum(0) - (totals.cumsum(0) - totals)[lane], totals
+
+
+def curve_of_steps(lane: Array, lanes: int, score: Array, step_tp: Array, step_fp: Array) -> Curve:
+    """The curve through steps that are ordered by lane, then by falling score."""
+    tp, positives = cumulative(step_tp, lane, lanes)
+    fp, negatives = cumulative(step_fp, lane, lanes)
+    return Curve(lane, score, step_tp, step_fp, tp, fp, positives, negatives)
+
+
+def curve_of_cells(
+    scores: Array, positive: Array, negative: Array, weight: Array | None, lane: Array, lanes: int
+) -> Curve:
+    """The curve of matrices of cells. A dropped cell is neither positive nor negative."""
+    if weight is None and lane.ndim == 1 and isinstance(scores, np.ndarray) and scores.size:
+        keys = _packed_keys(scores.T, positive.T, negative.T)
+        if keys is not None:
+            return _curve_of_keys(*keys, scores.dtype, arrays.column_sums(negative))
+    lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
+    runs = sort_into_runs(scores.reshape(-1), lane, lanes)
+    step_tp, step_fp = (
+        runs.sum((arrays.real(flags) if weight is None else flags * weight).reshape(-1))
+        for flags in (positive, negative)
+    )
+    return curve_of_steps(runs.lane, lanes, runs.score, step_tp, step_fp)
+
+
+def _in_order(bits: Any) -> Any:
+    """Float bits as integers in the floats' order, and back again."""
+    flips = bits >> (8 * bits.itemsize - 1)
+    flips &= np.iinfo(bits.dtype).max
+    flips ^= bits
+    return flips
+
+
+def _packed_keys(scores: Any, positive: Any, negative: Any) -> tuple[Any, int] | None:
+    """Integers that hold a score and its label, and the highest score's integer.
+
+    NumPy sorts plain integers several times faster than it finds the order of floats. Rising keys
+    are falling scores, with negatives first among equals and dropped cells last. None if float64
+    scores leave no bit for the label.
+    """
+    ordered = np.add(scores, 0, order="C").view(f"i{scores.itemsize}")  # -0.0 + 0 is 0.0
+    if ordered.min() < 0:
+        ordered = _in_order(ordered)
+    top = int(ordered.max())
+    span = top - int(ordered.min())
+    if span >= 2**63 - 1:
+        return None
+    keys = np.subtract(top, ordered, out=ordered).view(f"u{scores.itemsize}")
+    if span >= 2**31 - 1:
+        keys = keys.astype(np.uint64, copy=False)
+    keys <<= 1
+    keys |= positive
+    dropped = ~(positive | negative)
+    if dropped.any():
+        keys |= dropped * keys.dtype.type(np.iinfo(keys.dtype).max - 1)
+    return keys, top
+
+
+def _curve_of_keys(keys: Any, top: int, dtype: Any, negatives: Any) -> Curve:
+    """The steps that have positives. Counts follow from positions, so nothing is summed."""
+    lanes, cells = keys.shape
+    keys.sort()
+    flat = keys.reshape(-1)
+    at = np.flatnonzero((flat.astype(np.uint8) & 1).view(bool))
+    before_lane = np.searchsorted(at, np.arange(lanes + 1) * cells)
+    key = flat[at]
+    ends_step = np.ones(len(at) + 1, dtype=bool)
+    np.not_equal(key[1:], key[:-1], out=ends_step[1:-1])
+    ends_step[before_lane] = True
+    bounds = np.flatnonzero(ends_step)
+    first = at[bounds[:-1]]
+    key = key[bounds[:-1]]
+    tp, fp, lane = bounds[1:], first - bounds[:-1], None
+    step_fp = np.zeros(len(first))
+    tied = np.flatnonzero(flat[first - 1] == key - 1)
+    if lanes > 1:
+        lane = np.repeat(np.arange(lanes), np.diff(np.searchsorted(bounds, before_lane)))
+        tp, fp = tp - before_lane[lane], fp - (np.arange(lanes) * cells - before_lane[:-1])[lane]
+    step_fp[tied] = _equal_before(flat, first[tied], first[tied] // cells * cells)
+    bits = (top - (key >> 1).astype(np.int64)).astype(f"i{dtype.itemsize}")
+    counts = map(arrays.real, (np.diff(bounds), step_fp, tp, fp, np.diff(before_lane), negatives))
+    return Curve(lane, _in_order(bits).view(dtype), *counts)
+
+
+def _equal_before(flat: Any, end: Any, floor: Any) -> Any:
+    """The lengths of the runs of equal keys that stop at `end`, by bisection down to `floor`."""
+    low, high, key = floor, end, flat[end - 1]
+    while (searching := low < high).any():
+        middle = (low + high) >> 1
+        equal = flat[middle] >= key
+        low, high = np.where(searching & ~equal, middle + 1, low), np.where(equal, middle, high)
+    return end - low

@@ -1,0 +1,58 @@
+"""Centred co-moments of inputs and targets, which a large mean cannot cancel."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.maths import ratio, sigmoid
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.statistics.base import State, Statistic
+
+
+class CoMoments(NamedTuple):
+    """Per lane, with x the inputs, y the targets and e = x - y: means, and centred products."""
+
+    weight: Array
+    x: Array
+    y: Array
+    xx: Array
+    yy: Array
+    xy: Array
+    ee: Array  # Kept apart: xx - 2xy + yy would cancel for a good model.
+
+
+@dataclass(frozen=True)
+class Moments(Statistic):
+    """`CoMoments`, of the inputs as they are or after a "sigmoid" or "tanh"."""
+
+    transform: str | None = None
+
+    def from_batch(self, cells: Cells) -> State:
+        inputs = cells.inputs
+        if self.transform:
+            inputs = (
+                sigmoid(inputs) if self.transform == "sigmoid" else library(inputs).tanh(inputs)
+            )
+        (x_pivot, x), (y_pivot, y) = cells.centred(inputs), cells.centred(cells.targets)
+        weight, e = arrays.real(cells.support), x - y
+        dx, dy = ratio(cells.sum(x), weight), ratio(cells.sum(y), weight)
+        sums = [cells.sum(x, x), cells.sum(y, y), cells.sum(x, y), cells.sum(e, e)]
+        products = [s - weight * p for s, p in zip(sums, _products(dx, dy), strict=True)]
+        return CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)._asdict()
+
+    def merge(self, first: State, second: State) -> State:
+        a, b = CoMoments(**first), CoMoments(**second)
+        weight, dx, dy = a.weight + b.weight, b.x - a.x, b.y - a.y
+        share = ratio(b.weight, weight)
+        between = a.weight * share
+        parts = zip(a[3:], b[3:], _products(dx, dy), strict=True)
+        products = [one + other + between * apart for one, other, apart in parts]
+        return CoMoments(weight, a.x + dx * share, a.y + dy * share, *products)._asdict()
+
+    def finish(self, state: State) -> CoMoments:
+        return CoMoments(**state)
+
+
+def _products(x: Array, y: Array) -> tuple[Array, ...]:
+    return x * x, y * y, x * y, (x - y) ** 2

@@ -1,0 +1,196 @@
+"""Statistics for ranking: every score kept, or a histogram of them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.maths import ratio, sigmoid
+from lightmeter.metrics.reading.cells import Cells, ClassCells
+from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.statistics import curves
+from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.statistics.curves import Curve
+from lightmeter.metrics.statistics.sums import bin_of
+
+MAX_KEPT_SCORES = 1 << 27
+_CHUNK_SCORES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Kept(Statistic):
+    """Keeps `columns(cells)`, with each cell's weight and lane, as lists of chunks of rows."""
+
+    reader: Reader
+
+    def columns(self, cells: Any) -> dict[str, Array]:
+        """What to keep, "scores" included. The arrays must not share the caller's memory."""
+        raise NotImplementedError
+
+    def from_batch(self, cells: Cells) -> State:
+        columns = self.columns(cells)
+        if cells.weight is not None:
+            columns["weight"] = cells.weight * 1
+        if cells.lane is not None:
+            columns["lane"] = arrays.cast(cells.lane, "int32")
+        return {"chunks": [columns], "size": _within_cap(_size(columns))}
+
+    def merge(self, first: State, second: State) -> State:
+        size = _within_cap(first["size"] + second["size"])
+        chunks = first["chunks"] + second["chunks"]
+        # Joining like sizes keeps the list short, and copies a row only a few times.
+        while len(chunks) > 1 and _size(chunks[-2]) <= min(2 * _size(chunks[-1]), _CHUNK_SCORES):
+            chunks[-2:] = [_join(chunks[-2:])]
+        return {"chunks": chunks, "size": size}
+
+    def rows(self, state: State) -> tuple[dict[str, Array], Array, int]:
+        """All that was kept, lane numbers that broadcast to its cells, and the number of lanes."""
+        kept, tasks = _join(state["chunks"]), self.reader.tasks or 1
+        if "lane" in kept:
+            return kept, arrays.cast(kept["lane"], "int64"), tasks * (self.reader.groups or 1)
+        return kept, arrays.arange(tasks, kept["scores"]), tasks
+
+
+@dataclass(frozen=True)
+class KeptScores(Kept):
+    """The exact `Curve` of binary scores, from 5 bytes per float32 score."""
+
+    def columns(self, cells: Cells) -> dict[str, Array]:
+        labels = arrays.cast(cells.targets, "int8")
+        return {"scores": cells.inputs * 1, "labels": _marking_dropped(labels, cells)}
+
+    def finish(self, state: State) -> Curve:
+        kept, lane, lanes = self.rows(state)
+        positive, negative = kept["labels"] == 1, kept["labels"] == 0
+        weight = kept.get("weight")
+        return curves.curve_of_cells(kept["scores"], positive, negative, weight, lane, lanes)
+
+
+@dataclass(frozen=True)
+class KeptClassScores(Kept):
+    """The exact `Curve` of each class against the rest."""
+
+    softmax: bool = False
+
+    def columns(self, cells: ClassCells) -> dict[str, Array]:
+        dtype = torch.promote_types(cells.scores.dtype, torch.float32)
+        scores = arrays.as_array(cells.scores.to(dtype, copy=True))
+        return {
+            "scores": scores.reshape(-1, cells.tasks, cells.layout.classes),
+            "labels": _marking_dropped(arrays.cast(cells.labels, "int32"), cells),
+        }
+
+    def finish(self, state: State) -> Curve:
+        kept, lane, lanes = self.rows(state)
+        scores, labels, weight = kept["scores"], kept["labels"][..., None], kept.get("weight")
+        rows, tasks, classes = scores.shape
+        if self.softmax:  # Late, and in float64: float32 would tie confident rows at 1.
+            scores = arrays.as_array(arrays.as_tensor(arrays.real(scores)).softmax(-1))
+        each = arrays.arange(classes, scores)
+        positive = labels == each
+        if weight is not None:
+            weight = library(weight).broadcast_to(weight[..., None], scores.shape)
+        flat = [
+            None if array is None else array.reshape(rows, tasks * classes)
+            for array in (scores, positive, (labels >= 0) & ~positive, weight)
+        ]
+        lane = (lane[..., None] * classes + each).reshape(*lane.shape[:-1], tasks * classes)
+        curve = curves.curve_of_cells(flat[0], flat[1], flat[2], flat[3], lane, lanes * classes)
+        return replace(curve, classes=classes)
+
+
+@dataclass(frozen=True)
+class BinnedScores(Statistic):
+    """The `Curve` of probabilities rounded down to `bins` equal steps, in constant memory."""
+
+    bins: int
+    from_logits: bool = False
+
+    def from_batch(self, cells: Cells) -> State:
+        if not isinstance(cells, ClassCells):
+            scores = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
+            index = bin_of(scores, self.bins) + cells.targets * self.bins
+            return {"counts": cells.histogram(index, 2 * self.bins)}
+        wide = arrays.real(cells.scores)
+        scores = arrays.as_array(wide.softmax(-1) if self.from_logits else wide)
+        scores = scores.T.reshape(cells.layout.classes, -1, cells.tasks)
+        each = arrays.arange(cells.layout.classes, scores)[:, None, None]
+        index = bin_of(scores, self.bins) + ((cells.labels == each) + 2 * each) * self.bins
+        return {"counts": cells.histogram(index, 2 * self.bins * cells.layout.classes)}
+
+    def finish(self, state: State) -> Curve:
+        counts = arrays.real(state["counts"]).reshape(-1, 2, self.bins)
+        falling = self.bins - 1 - arrays.arange(self.bins, counts)
+        step_fp, step_tp = (counts[:, label][:, falling].reshape(-1) for label in (0, 1))
+        step = arrays.arange(len(step_tp), counts)
+        score = arrays.real(falling[step % self.bins]) / self.bins
+        curve = curves.curve_of_steps(step // self.bins, len(counts), score, step_tp, step_fp)
+        return replace(curve, classes=len(counts) // len(state["counts"]))
+
+
+@dataclass(frozen=True)
+class KeptPairs(Kept):
+    """Centred products of the ranks of inputs (x) and targets (y): `xx`, `yy` and `xy` per lane."""
+
+    def columns(self, cells: Cells) -> dict[str, Array]:
+        def narrow(values: Array, tensor: torch.Tensor) -> Array:
+            fits = tensor.is_floating_point() and tensor.dtype != torch.float64
+            return arrays.cast(values, "float32", copy=True) if fits else values * 1
+
+        inputs = narrow(cells.inputs, cells.batch.inputs)
+        targets = cells.cleaned(narrow(cells.targets, cells.batch.targets), float("nan"))
+        return {"scores": inputs, "targets": targets}
+
+    def finish(self, state: State) -> State:
+        kept, lane, lanes = self.rows(state)
+        xp, targets = library(lane), kept["targets"]
+        lane = xp.broadcast_to(lane, targets.shape).reshape(-1)
+        weight = (arrays.real(targets == targets) * kept.get("weight", 1)).reshape(-1)
+
+        def centred_ranks(values: Array) -> Array:
+            runs = curves.sort_into_runs(values.reshape(-1), lane, lanes)
+            run_weight = runs.sum(weight)
+            above, total = curves.cumulative(run_weight, runs.lane, lanes)
+            rank = above - (run_weight + total[runs.lane]) / 2
+            varies = arrays.sums_by_index(runs.lane, lanes, arrays.real(run_weight > 0)) > 1
+            ranks = xp.empty_like(weight)
+            ranks[runs.order] = ratio(rank * varies[runs.lane], total[runs.lane])[runs.run]
+            return ranks
+
+        x, y = centred_ranks(kept["scores"]), centred_ranks(targets)
+        products = {"xx": x * x, "yy": y * y, "xy": x * y}
+        return {k: arrays.sums_by_index(lane, lanes, v * weight) for k, v in products.items()}
+
+
+def _marking_dropped(labels: Array, cells: Cells) -> Array:
+    """The labels, with -1 in dropped cells."""
+    return labels if cells.valid is None else (labels + 1) * cells.valid - 1
+
+
+def _size(chunk: dict[str, Array]) -> int:
+    return torch.Size(chunk["scores"].shape).numel()
+
+
+def _within_cap(size: int) -> int:
+    if size > MAX_KEPT_SCORES:
+        raise ValueError(
+            f"An exact ranking metric would keep more than {MAX_KEPT_SCORES:,} scores. Give AUROC "
+            "and AUPRC `bins` (such as bins=4096) for constant memory, or reset more often."
+        )
+    return size
+
+
+def _join(chunks: list[dict[str, Array]]) -> dict[str, Array]:
+    if len(chunks) == 1:
+        return chunks[0]
+    xp = library(chunks[0]["scores"])
+    if any("weight" in chunk for chunk in chunks):
+        chunks = [chunk if "weight" in chunk else _evenly_weighted(chunk) for chunk in chunks]
+    return {name: xp.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+
+
+def _evenly_weighted(chunk: dict[str, Array]) -> dict[str, Array]:
+    cells = chunk.get("labels", chunk["scores"])
+    return {**chunk, "weight": arrays.real(library(cells).ones_like(cells))}

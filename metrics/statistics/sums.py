@@ -1,0 +1,61 @@
+"""Weighted sums of a value per cell."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.statistics.base import State, Statistic
+
+
+@dataclass(frozen=True)
+class Mean(Statistic):
+    """The weighted mean of `value(cells, *options)`, which may read the keywords in `reads`."""
+
+    value: Callable[..., Array]
+    options: tuple[Any, ...] = ()
+    reads: tuple[str, ...] | None = ()
+
+    @property
+    def keywords(self) -> Collection[str] | None:
+        return self.reads
+
+    def from_batch(self, cells: Cells) -> State:
+        return {"total": cells.sum(self.value(cells, *self.options)), "weight": cells.support}
+
+    def finish(self, state: State) -> Array:
+        return ratio(arrays.real(state["total"]), state["weight"])
+
+
+@dataclass(frozen=True)
+class Calibration(Statistic):
+    """Per equal-width bin of confidence: its weight, summed confidence and summed outcome.
+
+    `forecast(cells, from_logits)` gives each cell's confidence and whether it came true.
+    """
+
+    forecast: Callable[..., tuple[Array, Array]]
+    from_logits: bool = False
+    bins: int = 15
+
+    def from_batch(self, cells: Cells) -> State:
+        confidence, outcome = self.forecast(cells, self.from_logits)
+        index = bin_of(confidence, self.bins)
+        return {
+            "outcomes": cells.histogram(index + outcome * self.bins, 2 * self.bins),
+            "confidence": cells.histogram(index, self.bins, confidence),
+        }
+
+    def finish(self, state: State) -> State:
+        outcomes = arrays.real(state["outcomes"])
+        false, true = outcomes[:, : self.bins], outcomes[:, self.bins :]
+        return {"weight": false + true, "true": true, "confidence": state["confidence"]}
+
+
+def bin_of(probability: Array, bins: int) -> Array:
+    """Which of `bins` equal parts of [0, 1] each value is in. Anything else lands in range too."""
+    index = arrays.cast(arrays.real(probability) * bins, "int64")
+    return library(index).clip(index, 0, bins - 1)

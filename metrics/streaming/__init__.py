@@ -1,0 +1,1 @@
+"""Accumulation over batches, ranks and restarts."""

@@ -1,0 +1,126 @@
+"""The running state of one head."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.core.head import Head, States, is_divisible
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.streaming.backlog import Backlog, Slot, signature
+
+Staged: TypeAlias = tuple[Batch, Slot | None, States | None]
+_CPU = torch.device("cpu")
+
+
+class Accumulator:
+    """Takes batches in two moves, so that a batch which one head refuses changes no other."""
+
+    def __init__(self, head: Head) -> None:
+        self.head = head
+        self.device = _CPU
+        self._states: States = {}
+        self._lost: set[str] = set()  # statistics that missed some of the rows
+        self._backlog = Backlog()
+        self._classes: list[int] | None = None
+
+    def stage(self, batch: Batch) -> Staged:
+        """Check a batch and do all that may raise, without changing the state."""
+        head, states = self.head, None
+        if head.eager:
+            with torch.no_grad():
+                states = head.summarise_eagerly(batch)
+        if not head.deferrable:
+            return batch, None, states
+        if batch.extras or type(batch.inputs) is not Tensor or type(batch.targets) is not Tensor:
+            batch = batch.as_tensors(head.keywords)
+        slot = self._backlog.slots.get(signature(batch)) or self._admit(batch)
+        if slot.queue is None:
+            states = {**(states or {}), **head.summarise_checked(batch, slot.divisible)}
+        return batch, slot, states
+
+    def commit(self, batch: Batch, slot: Slot | None, states: States | None) -> None:
+        """Take in a staged batch."""
+        if states:
+            self.add(states, device_of(batch.inputs))
+        if slot is not None and slot.queue is not None:
+            slot.queue.append(batch)
+            self._backlog.size += slot.size
+            if self._backlog.size > slot.budget:
+                self._fold()
+
+    def _admit(self, batch: Batch) -> Slot:
+        layouts = self.head.check(batch, self.head.deferrable)
+        classes = [layout.classes for layout in layouts]
+        if self._classes not in (None, classes):
+            if not self.is_empty:
+                raise ValueError(
+                    f"{self.head.prefix}This batch scores {max(classes)} classes, but earlier ones "
+                    f"scored {max(self._classes or [])}. Reset first, or check class_dim."
+                )
+            self._backlog = Backlog()
+        self._classes = classes
+        return self._backlog.admit(batch, is_divisible(batch, layouts))
+
+    def _fold(self) -> None:
+        def consume(batch: Batch) -> None:
+            self.add(self.head.summarise_checked(batch, divisible=True), batch.inputs.device)
+
+        self._backlog.drain(consume)
+
+    def add(self, states: States, device: torch.device) -> None:
+        """Merge in the states of further rows. What is held follows them to their device."""
+        if device != self.device:
+            self._states, self.device = moved(self._states, device), device
+        self._states = self.head.merge(self._states, states)
+
+    def absorb(self, states: States, device: torch.device) -> None:
+        """Merge in states gathered elsewhere, perhaps for other metrics than this head has."""
+        if states:
+            self._lost |= self.head.statistics.keys() - states.keys()
+            self.add({k: v for k, v in states.items() if k in self.head.statistics}, device)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing was taken in since the last reset."""
+        return not (self._states or self._backlog.size or self._lost)
+
+    def states(self) -> States:
+        """The state of each statistic that has seen every row."""
+        if self._backlog.size:
+            self._fold()
+        if self._lost:
+            return {"": {}} | {k: v for k, v in self._states.items() if k not in self._lost}
+        return self._states
+
+    def to(self, device: torch.device) -> None:
+        """Move the state."""
+        self._fold()
+        self.add({}, device)
+
+    def reset(self) -> None:
+        """Forget everything."""
+        self._states, self._lost = {}, set()
+        self._backlog.clear()
+
+
+def device_of(value: Any) -> torch.device:
+    """Where a tensor is, or the first tensor in a list or dict; the CPU for anything else."""
+    if isinstance(value, Tensor):
+        return value.device
+    if isinstance(value, dict | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return next((device for device in map(device_of, parts) if device != _CPU), _CPU)
+    return _CPU
+
+
+def moved(states: Any, device: torch.device) -> Any:
+    """States with their arrays on a device."""
+    return arrays.map_arrays(lambda array: arrays.as_array(as_stored(array, device)), states)
+
+
+def as_stored(array: Any, device: torch.device | None = None) -> Tensor:
+    """An array of a state as a tensor."""
+    return arrays.as_tensor(np.asarray(array) if isinstance(array, np.generic) else array, device)

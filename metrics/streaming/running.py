@@ -1,0 +1,205 @@
+"""The only mutable object: a metric's value over everything it has been given."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.collections import as_measure
+from lightmeter.metrics.core.head import Path, States
+from lightmeter.metrics.core.plan import Plan
+from lightmeter.metrics.reading.batch import given
+from lightmeter.metrics.streaming import scores
+from lightmeter.metrics.streaming.accumulator import Accumulator, as_stored, device_of, moved
+
+STATE_VERSION = 1
+
+
+class Running:
+    """Accumulates a metric, a stack, several heads, a plain function or a loss over batches.
+
+    `groups` names the integer ids that each batch then passes as `groups`.
+
+    >>> from lightmeter.metrics import BinaryF1
+    >>> running = Running(BinaryF1())
+    >>> running.update(torch.tensor([1.0, 1.0]), torch.tensor([1, 1]))
+    >>> running.update(torch.tensor([1.0, 0.0]), torch.tensor([0, 1]))
+    >>> round(running.average, 4)
+    0.6667
+    """
+
+    def __init__(self, fn: Any, groups: int | Sequence[str] | None = None) -> None:
+        self.fn = fn
+        self.groups = () if groups is None else naming.labels("groups", groups)
+        self.plan = Plan(as_measure(fn).members(), len(self.groups) or None)
+        self._accumulators = [Accumulator(head) for head in self.plan.heads]
+
+    def update(
+        self,
+        inputs: Any,
+        targets: Any,
+        mask: Any = None,
+        sample_weight: Any = None,
+        lt_mask: Any = None,
+        gt_mask: Any = None,
+        **extras: Any,
+    ) -> None:
+        """Take in a batch, without waiting for its device. A wrong shape raises at once."""
+        if extras or not (mask is sample_weight is lt_mask is gt_mask is None):
+            extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
+            self.plan.warn_of_unused(extras)
+        staged = []
+        for accumulator in self._accumulators:
+            if (batch := accumulator.head.select(inputs, targets, extras)) is not None:
+                staged.append((accumulator, accumulator.stage(batch)))
+        for accumulator, (batch, slot, states) in staged:
+            accumulator.commit(batch, slot, states)
+
+    def __call__(
+        self,
+        inputs: Any,
+        targets: Any,
+        mask: Any = None,
+        sample_weight: Any = None,
+        lt_mask: Any = None,
+        gt_mask: Any = None,
+        **extras: Any,
+    ) -> Any:
+        """Take in a batch and return its own value. A loss keeps its gradient."""
+        extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
+        self.plan.warn_of_unused(extras)
+        value, all_states = self.plan.call(inputs, targets, extras)
+        for accumulator, states in zip(self._accumulators, all_states, strict=True):
+            if states:
+                accumulator.add(states, device_of(states))
+        return value
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing was taken in since the last reset."""
+        return all(accumulator.is_empty for accumulator in self._accumulators)
+
+    @property
+    def average(self) -> Any:
+        """The value so far, as a float or a nested dict of them; 0.0 before any batch."""
+        return 0.0 if self.is_empty else self.plan.nested(self.values(whole=True), dict)
+
+    def compute(self) -> Any:
+        """The value so far, as tensors on the state's device."""
+        if self.is_empty:
+            return torch.zeros(())
+        all_states = self._states()
+        for head, states in zip(self.plan.heads, all_states, strict=True):
+            head.raise_faults(states)
+        return self.plan.compute(all_states)
+
+    def values(self, whole: bool = False) -> dict[Path, Any]:
+        """Each metric's value, by the keys that lead to it. `whole`: this is all of the data."""
+        found = {}
+        for head, states in zip(self.plan.heads, self._checked_on_host(whole), strict=True):
+            found.update(scores.values(head, states))
+        return found
+
+    def scores(self) -> dict[Path, scores.Score]:
+        """Like `values`, with each one's support and its parts by class, task and group."""
+        found = {}
+        for head, states in zip(self.plan.heads, self._checked_on_host(True), strict=True):
+            found.update(scores.scores(head, states, self.groups))
+        return found
+
+    def reset(self) -> None:
+        """Forget everything."""
+        for accumulator in self._accumulators:
+            accumulator.reset()
+
+    def to(self, device: torch.device | str) -> "Running":
+        """Move the state. It also follows the inputs unasked."""
+        for accumulator in self._accumulators:
+            accumulator.to(torch.empty(0, device=device).device)
+        return self
+
+    def merge(self, other: "Running") -> "Running":
+        """Take in all that another `Running` of the same metrics has seen."""
+        if other.plan is not self.plan and _contents(other.plan) != _contents(self.plan):
+            raise ValueError(f"Cannot merge {other!r} into {self!r}: they gather different things.")
+        for mine, theirs in zip(self._accumulators, other._accumulators, strict=True):
+            mine.absorb(theirs.states(), theirs.device)
+        return self
+
+    def fresh(self) -> "Running":
+        """An empty `Running` of the same metrics."""
+        twin = copy.copy(self)
+        twin._accumulators = [Accumulator(head) for head in self.plan.heads]
+        return twin
+
+    def synced(self, group: dist.ProcessGroup | None = None) -> "Running":
+        """A new `Running` that has seen every rank's rows. All ranks must call this."""
+        return combined([self], group)[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as versioned, plain data that `torch.load(weights_only=True)` accepts."""
+        routes = ("/".join(head.route) for head in self.plan.heads)
+        heads = dict(zip(routes, arrays.map_arrays(as_stored, self._states()), strict=True))
+        return {"version": STATE_VERSION, "heads": heads}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the state. A metric that the stored rows never reached is NaN until a reset."""
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"This state has version {state.get('version')!r}, but this lightmeter reads "
+                f"version {STATE_VERSION}. Upgrade lightmeter, or pass what state_dict() returned."
+            )
+        self.reset()
+        stored, device = state["heads"], device_of(state["heads"])
+        for accumulator in self._accumulators:
+            unknown: States = {"": {}} if any(stored.values()) else {}
+            states = stored.get("/".join(accumulator.head.route), unknown)
+            accumulator.absorb(moved(states, device), device)
+
+    def _states(self) -> list[States]:
+        return [accumulator.states() for accumulator in self._accumulators]
+
+    def _checked_on_host(self, whole: bool) -> list[States]:
+        all_states: list[States] = _on_host([self])[0]
+        for head, states in zip(self.plan.heads, all_states, strict=True):
+            head.raise_faults(states)
+            if whole:
+                scores.warn_of_signed_labels(head, states)
+        return all_states
+
+    def __repr__(self) -> str:
+        return f"Running({self.fn!r})"
+
+
+def combined(
+    runnings: Sequence[Running], group: dist.ProcessGroup | None = None, local: bool = False
+) -> list[Running]:
+    """Copies on the host, holding the rows of every rank in `group`, or only this one's if `local`.
+
+    However many there are, this is one read from the device and one `all_gather_object`. Every
+    rank merges in the same order, so all end with the same values.
+    """
+    shares = [_on_host(runnings)]
+    if not local and dist.is_available() and dist.is_initialized():
+        own, shares = shares[0], [[]] * dist.get_world_size(group)
+        dist.all_gather_object(shares, own, group)
+    copies = [running.fresh() for running in runnings]
+    for share in shares:
+        for twin, all_states in zip(copies, share, strict=True):
+            for accumulator, states in zip(twin._accumulators, all_states, strict=True):
+                accumulator.absorb(states, accumulator.device)
+    return copies
+
+
+def _on_host(runnings: Sequence[Running]) -> list[list[States]]:
+    found = [running._states() for running in runnings]
+    devices = {each.device.type for running in runnings for each in running._accumulators}
+    return found if devices <= arrays.NUMPY_DEVICES else arrays.to_host(found)
+
+
+def _contents(plan: Plan) -> list[tuple[Path, list[str]]]:
+    return [(head.route, sorted(head.statistics)) for head in plan.heads]

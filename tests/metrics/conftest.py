@@ -1,0 +1,11 @@
+import pytest
+
+from lightmeter.metrics import arrays
+
+
+@pytest.fixture(params=["numpy", "torch"])
+def backend(request, monkeypatch):
+    """With "torch", the CPU runs the code that accelerators run."""
+    if request.param == "torch":
+        monkeypatch.setattr(arrays, "NUMPY_DEVICES", set())
+    return request.param
