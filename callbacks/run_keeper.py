@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter.callbacks.steps import logger_step
 from lightmeter.loggers.resumable import Origin, ResumableLogger
@@ -19,12 +20,13 @@ class RunKeeper(Callback):
     """
 
     def __init__(self) -> None:
+        self._stage = "fit"
         self._holding = False
         self._step_is_borrowed = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Keep the loggers from opening a run before the checkpoint, if any, is read."""
-        self._holding = True
+        self._stage, self._holding = TrainerFn(stage).value, True
         for logger in _loggers(trainer).values():
             logger.hold()
 
@@ -48,27 +50,26 @@ class RunKeeper(Callback):
             return
         if state["version"] > STATE_VERSION:
             raise ValueError("A newer lightmeter wrote this checkpoint. Upgrade lightmeter.")
-        training = trainer.state.fn == "fit"
         before = _default_checkpoint_dir(trainer)
         for name, logger in loggers.items():
             if name in state["runs"]:
-                logger.restore(Origin(state["runs"][name], checkpoint["global_step"], training))
+                logger.restore(Origin(state["runs"][name], checkpoint["global_step"], self._stage))
         # ModelCheckpoint chose its folder before the run was known. In another folder than
         # the checkpoint's, it would forget its best score.
         before, after = trainer.strategy.broadcast((before, _default_checkpoint_dir(trainer)))
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint) and callback.dirpath == before:
                 callback.dirpath = after
-        if not training and (self._step_is_borrowed or logger_step(trainer) == 0):
+        if self._stage != "fit" and (self._step_is_borrowed or logger_step(trainer) == 0):
             self._step_is_borrowed = True
-            _set_logger_step(trainer, state["step"])
+            _set_position(trainer, state["step"], checkpoint["epoch"])
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Open the runs. Only by the first batch has Lightning settled the step it resumes at."""
         if self._holding:
             self._holding = False
             for logger in _loggers(trainer).values():
-                logger.begin(logger_step(trainer), training=trainer.state.fn == "fit")
+                logger.begin(logger_step(trainer), training=self._stage == "fit")
 
     on_validation_start = on_test_start = on_predict_start = on_train_batch_start
 
@@ -82,7 +83,7 @@ class RunKeeper(Callback):
         """Put the step back, so that a later `fit` starts from 0."""
         if self._step_is_borrowed:
             self._step_is_borrowed = False
-            _set_logger_step(trainer, 0)
+            _set_position(trainer, 0, 0)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -98,7 +99,7 @@ def keep_runs(trainer: Trainer) -> None:
         keeper = RunKeeper()
         # A new list, because Lightning is looping over the present one.
         trainer.callbacks = [keeper, *callbacks]  # type: ignore[attr-defined]
-        keeper.setup(trainer, trainer.lightning_module, str(trainer.state.fn))
+        keeper.setup(trainer, trainer.lightning_module, trainer.state.fn or "fit")
 
 
 def _loggers(trainer: Trainer) -> dict[str, ResumableLogger]:
@@ -117,7 +118,8 @@ def _default_checkpoint_dir(trainer: Trainer) -> str:
     return os.path.join(logger.save_dir or "", str(logger.name), version, "checkpoints")
 
 
-def _set_logger_step(trainer: Trainer, step: int) -> None:
-    # Lightning restores this for `fit` only, so a new Trainer would evaluate at step 0.
+def _set_position(trainer: Trainer, step: int, epoch: int) -> None:
+    # Lightning restores these for `fit` only, so a new Trainer would evaluate at step 0.
+    trainer.fit_loop.epoch_progress.current.processed = epoch  # type: ignore[attr-defined]
     loop = trainer.fit_loop.epoch_loop
     loop.on_load_checkpoint(loop.on_save_checkpoint() | {"_batches_that_stepped": step})

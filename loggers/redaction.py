@@ -15,10 +15,10 @@ REDACTED = "<redacted>"
 # Names are matched in snake case, by their ending: `hf_token` is a secret, `token_dim` is not.
 _SECRET_NAME = re.compile(
     r"""( passwords? | passwd | passphrase | secrets? | credentials? | token | authorization
-        | (^|_)(pwd | auth | cookie | sig | dsn | (db|user|smtp|admin|proxy)_pass)
+        | (^|_)(pwd | auth | cookie | (db|user|smtp|admin|proxy)_pass)
         | (^|_)(api|access|secret|private|account|auth|licen[cs]e|encryption|signing|ssh|app
                |client|master|storage|subscription|service|aws|wandb|openai|comet)_?keys?(_id)?
-        | (api|access|auth)_tokens
+        | (api|access|auth)_tokens | ^sig | (amz|goog)_signature
         )(_(value|str|string|hash|b64|base64|json|\d+))?$""",
     re.VERBOSE,
 )
@@ -26,6 +26,7 @@ _VOCABULARY_TOKEN = re.compile(
     r"(^|_)(pad|padding|[be]o[sdt]|sos|unk|unknown|oov|sep|cls|class|mask|blank|start|end|stop"
     r"|special|image|video|audio|placeholder|prefix|suffix|first|last|next|per|max|min|num|n)_token$"
 )
+_RANDOM_LOOKING = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z0-9]{16}")
 _URI_USER = re.compile(r"(?<=://)(?:([^\s/:@]*):(?!\d+/)\S*|[^\s/:@]{20,})@")
 _NAME_THEN_VALUE = re.compile(r"""(?<![\w.-])([\w.-]+)["']?(?:\s*=|:(?!//))[ \t]*""")
 _VALUE = re.compile(r""""[^"]*"|'[^']*'|(?:(?:Bearer|Basic) )?[^\s&;,]+""")
@@ -41,8 +42,8 @@ _SHORTEST_TRACEABLE = 8
 
 def is_secret_name(name: str) -> bool:
     """Whether a config key, variable or query parameter of this name holds a secret."""
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name).lower().strip("_")
-    return bool(_SECRET_NAME.search(words)) and not _VOCABULARY_TOKEN.search(words)
+    own_name = _snake_case(name.rpartition(".")[2])
+    return bool(_SECRET_NAME.search(_snake_case(name))) and not _VOCABULARY_TOKEN.search(own_name)
 
 
 def redact(config: Any) -> Any:
@@ -59,6 +60,10 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
     """`text` without `secrets`, URI passwords, `password=...` pairs, well-known kinds of token,
     or the value of any environment variable that is named like a secret."""
     return _hide_in_text(text, [*secrets, *_environment_secrets()])
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", "_", name).lower().strip("_")
 
 
 def _to_plain(value: Any) -> Any:
@@ -84,9 +89,14 @@ def _to_plain(value: Any) -> Any:
 def _holds_secret(path: str, value: Any) -> bool:
     if value is None or value == "" or isinstance(value, bool):
         return False
-    if isinstance(value, int | float | dict) and path.lower().endswith("token"):
-        return False  # an id in a vocabulary, or a section such as a head named "token"
-    return is_secret_name(path)
+    name = path.lower()
+    if isinstance(value, int | float) and not re.search("pass|pwd|secret|key", name):
+        return False  # such as a token's id
+    if isinstance(value, dict) and name.endswith("token"):
+        return False  # a section, such as a head of that name
+    # Most keys that no rule knows name a column or a metric. Those do not look random.
+    unknown_key = name.endswith("key") and isinstance(value, str) and _RANDOM_LOOKING.search(value)
+    return bool(unknown_key) or is_secret_name(path)
 
 
 def _named_secrets(value: Any, path: str) -> Iterator[str]:
@@ -127,7 +137,8 @@ def _hide_in_text(text: str, secrets: list[str]) -> str:
     text = _URI_USER.sub(lambda m: f"{m[1]}:{REDACTED}@" if m[1] else f"{REDACTED}@", text)
     text = _KNOWN_SHAPES.sub(REDACTED, text)
     for name in reversed(list(_NAME_THEN_VALUE.finditer(text))):
-        if is_secret_name(name[1]) and (value := _VALUE.match(text, name.end())):
+        value = _VALUE.match(text, name.end())
+        if value and _holds_secret(name[1], value[0]):
             text = text[: value.start()] + REDACTED + text[value.end() :]
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_TRACEABLE:

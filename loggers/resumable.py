@@ -4,6 +4,7 @@ import atexit
 import os
 import sys
 import tempfile
+import time
 import uuid
 import weakref
 from abc import abstractmethod
@@ -18,6 +19,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog, read_json, write_json
 from lightmeter.loggers.run_folder import RunFolder
 
+_MOST_WAITING_RECORDS = 50_000
+_SECONDS_BETWEEN_ATTEMPTS = 5.0
+
 Identity = dict[str, Any]
 """Plain data that names a run: what a checkpoint keeps of a logger."""
 
@@ -28,7 +32,17 @@ class Origin:
 
     run: Identity
     global_step: int
-    training: bool
+    stage: str
+
+    @property
+    def training(self) -> bool:
+        """Whether the checkpoint is trained on, rather than evaluated."""
+        return self.stage == "fit"
+
+
+def is_rank_zero() -> bool:
+    """Whether this is the one process that writes."""
+    return not rank_zero_only.rank  # type: ignore[attr-defined]
 
 
 class ResumableLogger(Logger):
@@ -48,10 +62,11 @@ class ResumableLogger(Logger):
         self._begun = False  # something of this run has been written
         self._visiting = False  # only evaluating a checkpoint of a run that others trained
         self._held = False  # a checkpoint may yet be loaded
+        self._in_stage = False  # between `begin` and the end of a fit, test, ...
         self._running = False
         self._origin: Origin | None = None
         self._waiting: list[bytes] = []
-        self._opened = False
+        self._next_attempt = 0.0  # to open the file, after the disk refused
         self._file: LocalLog | RemoteLog | None = None
         self._folder: RunFolder | None = None
         self._guard = DiskGuard(type(self).__name__, str(self.save_dir))
@@ -64,8 +79,7 @@ class ResumableLogger(Logger):
     @property
     def identity(self) -> Identity:
         """Plain, secret-free data that names the current run."""
-        if not self._opened:
-            self._catch_up()
+        self._catch_up()
         return self._run
 
     @rank_zero_only
@@ -103,7 +117,7 @@ class ResumableLogger(Logger):
             self._close(None)
             self._renew(None)
             self._visiting = False
-        self._held = False
+        self._held, self._in_stage = False, True
         if origin and (training or not self._is_current(origin.run)):
             self._waiting.insert(0, self._resume_record(origin.run, step))
         self._open(running=True)
@@ -120,14 +134,17 @@ class ResumableLogger(Logger):
 
     def save(self) -> None:
         """Open the run if need be. Nothing needs flushing, which Lightning asks at every point."""
-        if not (self._running or self._held or rank_zero_only.rank):
+        if not (self._running or self._held) and is_rank_zero():
             self._open(running=True)
 
     @rank_zero_only
     def finalize(self, status: str = "success") -> None:
         """End the run as FINISHED, FAILED or KILLED. Logging again reopens it."""
+        if status == "finished" and self._in_stage:
+            return  # SLURM is about to requeue the job, and its checkpoint must not wait for us
         self._catch_up()
-        self._held = False
+        self._held = self._in_stage = False
+        self._next_attempt = 0.0
         ending = _ending(status, sys.exc_info()[1])
         # A spawned worker's exception is only known to the main process's copy of the logger.
         if self._waiting or (self._begun and ending != "FINISHED"):
@@ -136,37 +153,40 @@ class ResumableLogger(Logger):
 
     def __getstate__(self) -> dict[str, Any]:
         self._catch_up()
-        closed = {"_file": None, "_folder": None, "_opened": False, "_running": False}
+        closed = {"_file": None, "_folder": None, "_running": False}
         return self.__dict__ | closed | {"_waiting": list(self._waiting)}
 
     def _write(self, record: bytes, opens: bool = True) -> None:
-        if not self._opened:
-            self._catch_up()
-            if self._held or not (opens or self._begun):
-                if not self._waiting:
-                    atexit.register(self._at_exit)
-                self._waiting.append(record)
-                return
-            self._open(running=False)
         if self._file:
             self._file.write(record)
+            return
+        self._catch_up()
+        if not self._waiting:
+            atexit.register(self._at_exit)
+        if len(self._waiting) < _MOST_WAITING_RECORDS:
+            self._waiting.append(record)
+        if (opens or self._begun) and not self._held:
+            self._open(running=False)
 
     def _open(self, running: bool) -> None:
         """Open the file. A late addition to an ended run does not make it `running` again."""
         self._catch_up()
         running = running or not self._begun
-        if not self._opened:
-            self._opened = self._begun = True
-            atexit.register(self._at_exit)
+        if not self._file and time.monotonic() >= self._next_attempt:
+            self._next_attempt = time.monotonic() + _SECONDS_BETWEEN_ATTEMPTS
             with self._guard():
                 self._file = self._open_file()
+                self._begun, self._next_attempt = True, 0.0
+                atexit.register(self._at_exit)
                 self._leave_word()
+        if not self._file:
+            return
         if running and not self._running:
             self._running = True
             self._on_running()
         waiting, self._waiting = self._waiting, []
         for record in waiting:
-            self._write(record)
+            self._file.write(record)
 
     def _close(self, ending: str | None) -> None:
         file = self._file
@@ -176,7 +196,7 @@ class ResumableLogger(Logger):
         if self._folder:
             self._folder.release()
         self._file = self._folder = None
-        self._opened = self._running = False
+        self._running = False
         if not self._waiting:
             atexit.unregister(self._at_exit)
         if file:
@@ -205,8 +225,8 @@ class ResumableLogger(Logger):
             write_json(self._word, [self._word_heard, self._run, self._visiting])
 
     def _catch_up(self) -> None:
-        word = read_json(self._word)
-        if word and word[0] != self._word_heard and not self._opened:
+        word = None if self._file else read_json(self._word)
+        if word and word[0] != self._word_heard:
             self._word_heard, self._run, self._visiting = word
             self._begun, self._waiting = True, []  # the worker wrote what was waiting
 

@@ -35,6 +35,10 @@ class RunFolder:
         onlooker.release()
         return not free
 
+    def is_finished(self) -> bool:
+        """Whether training came to its regular end."""
+        return self._finish.exists()
+
     def finished_beyond(self, global_step: int) -> bool:
         """Whether training came to its regular end later than `global_step`."""
         finish = read_json(self._finish)

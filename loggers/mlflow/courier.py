@@ -1,6 +1,7 @@
 """The trainer's side of the sender process: starts it, asks it to deliver, hears its news."""
 
 import atexit
+import io
 import itertools
 import json
 import logging
@@ -62,10 +63,10 @@ class Courier:
             self._hear(follow, True, {"refusal": f"The sender could not start: {error}."})
 
     def _hear(self, follow: str | None, done: bool, news: dict[str, Any]) -> None:
-        if done and follow is None:
-            self.progress.update(**news)
-            self._flushing, news = False, {}
         self.progress.update(**news)
+        if done and follow is None:
+            self._flushing = False
+            self.progress.update()  # wakes the wait
 
     def _ask_again(self, follow: str | None) -> None:
         self._restarts += 1
@@ -132,7 +133,7 @@ class _Sender:
         self._stdin.close()
 
     def _listen(self) -> None:
-        with cast(IO[bytes], self._process.stdout) as replies:
+        with io.BufferedReader(cast(io.RawIOBase, self._process.stdout)) as replies:
             for line in replies:
                 reply = json.loads(line)
                 take = self._requests.pop if reply["done"] else self._requests.get

@@ -19,6 +19,7 @@ from lightmeter.loggers.redaction import redact_text
 _POINTS_PER_BATCH = 1000
 _PAUSE = 1.0
 _LONGEST_RETRY_PAUSE = 1.5
+_PAUSE_BETWEEN_UPLOAD_ATTEMPTS = 30.0
 _SLOWEST_UPLOAD_BYTES_PER_SECOND = 2**20
 _CREDENTIALS_CURE = (
     "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN, "
@@ -36,10 +37,11 @@ class Delivery:
     def __init__(self, journal: Journal, uri: str, report: Callable[..., None]) -> None:
         self._journal, self._uri, self._report = journal, uri, report
         self._address = uris.without_secrets(uri)
-        self._store: Store
+        self._store: Store  # set by `_connect`
         self._receipt = Receipt()
         self._receipt_is_saved = True
         self._sent = -1
+        self._uploads_due = 0.0
 
     def run(self, follow: str | None) -> None:
         """Catch up, or with `follow`, keep up for as long as that segment is being written.
@@ -73,7 +75,8 @@ class Delivery:
         try:
             self._store = Store(self._uri)
         except Exception as error:
-            if isinstance(error, ImportError) or self._uri.startswith(("sqlite:", "file:")):
+            unusable = self._uri.startswith(("sqlite:", "file:")) and "locked" not in str(error)
+            if unusable or isinstance(error, ImportError):
                 raise Refusal(f"{self._describe(error)} Check tracking_uri.") from error
             raise
         self._report(ready=True)
@@ -88,6 +91,9 @@ class Delivery:
                 if not self._send_batch(segments):
                     if segments and not live:
                         self._conclude(segments)
+                    elif time.monotonic() > self._uploads_due:
+                        self._uploads_due = time.monotonic() + _PAUSE_BETWEEN_UPLOAD_ATTEMPTS
+                        self._retry([r for r in self._receipt.set_aside if not r["rejected"]])
                     self._report_backlog(self._receipt)
                     return segments[-1].name if segments and live else None
             self._report_backlog(self._current_receipt())
@@ -127,29 +133,36 @@ class Delivery:
     def _conclude(self, segments: list[Path]) -> None:
         """With the writer gone: retry what was set aside, end the run, and tidy up."""
         receipt = self._receipt
-        set_aside, receipt.set_aside = receipt.set_aside, []
-        for record in set_aside:
-            self._send(record)
         if receipt.status == "RUNNING":
             last_write = segments[-1].stat().st_mtime_ns // 1_000_000
             self._send({"kind": "status", "status": "KILLED", "time": last_write, "visit": False})
-        self._save()
+            self._save()
+        self._retry(list(receipt.set_aside))
+        for record in receipt.set_aside:
+            if not record["rejected"]:
+                raise ConnectionError(record["reason"])
         if receipt.set_aside:
             first = receipt.set_aside[0]["reason"]
-            raise Refusal(f"All arrived but {len(receipt.set_aside)} item(s). {first}")
+            raise Refusal(f"All but {len(receipt.set_aside)} of the items arrived. {first}")
         with suppress(OSError):
             self._journal.discard(segments)
             self._journal.prune_neighbours()
+
+    def _retry(self, set_aside: list[Record]) -> None:
+        for record in set_aside:
+            self._receipt.set_aside.remove(record)
+            self._send(record)
+            self._save()
 
     def _send(self, record: Record) -> None:
         """Send a record, halving it to single out and set aside what the store rejects."""
         try:
             self._apply(record)
         except Exception as error:
+            rejected = is_rejection(error)
+            is_to_blame = rejected and http_status(error) not in (401, 403)
             # Artifacts have their own storage, whose failure must not hold up the metrics.
-            if record["kind"] != "artifact" and (
-                not is_rejection(error) or http_status(error) in (401, 403)
-            ):
+            if not (is_to_blame or record["kind"] == "artifact"):
                 raise
             self._store.check_run(str(self._receipt.run_id))
             field = "points" if "points" in record else "pairs"
@@ -158,9 +171,9 @@ class Delivery:
                 self._send(record | {field: items[: len(items) // 2]})
                 self._send(record | {field: items[len(items) // 2 :]})
                 return
-            name = items[0][0] if items else record.get("path", record["kind"])
-            reason = f"{name!r} was not accepted: {self._describe(error)}"
-            self._receipt.set_aside.append(record | {"reason": reason})
+            name = str(items[0][0] if items else record.get("path", record["kind"]))
+            reason = f"{name[:100]!r} was not accepted: {self._describe(error)}"
+            self._receipt.set_aside.append(record | {"reason": reason, "rejected": rejected})
             self._report(notice=f"{reason} It stays in the journal and will be tried again.")
 
     def _apply(self, record: Record) -> None:

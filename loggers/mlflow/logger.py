@@ -15,8 +15,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from hydra.core.hydra_config import HydraConfig
+from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeter.loggers.files import LocalLog
@@ -29,7 +29,7 @@ from lightmeter.loggers.mlflow.keys import folder_name
 from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT
 from lightmeter.loggers.mlflow.tags import FINISHED_AT
 from lightmeter.loggers.redaction import redact, redact_text
-from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger
+from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger, is_rank_zero
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -139,7 +139,7 @@ class MLflowLogger(ResumableLogger):
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Append the values to the journal."""
-        if rank_zero_only.rank:
+        if not is_rank_zero():
             return
         step = int(step or 0)
         try:
@@ -204,7 +204,7 @@ class MLflowLogger(ResumableLogger):
             raise ValueError(f"The artifact path {str(target)!r} must be relative, without '..'.")
         copy = Path(uuid.uuid4().hex, target.name)
         with self._guard():
-            if self._opened:
+            if self._file:
                 self._copy_in(content, copy)
             else:  # the journal is not known yet, and the file may be gone by then
                 data = content if isinstance(content, bytes) else content.read_bytes()
@@ -227,7 +227,7 @@ class MLflowLogger(ResumableLogger):
 
     def _receipt(self) -> Receipt:
         journal = Journal(self.journal_dir)
-        if not (rank_zero_only.rank or journal.receipt(self.tracking_uri).run_id):
+        if is_rank_zero() and not journal.receipt(self.tracking_uri).run_id:
             if not self._begun:
                 self._open(running=True)
             self._flush()
@@ -284,11 +284,11 @@ class MLflowLogger(ResumableLogger):
         self._folder = journal
         if not journal.exists():
             journal.create(self._header())
+        for copy, data in self._waiting_files.items():
+            self._copy_in(data, copy)
+        self._waiting_files = {}
         segment = journal.next_segment()
         file = LocalLog(segment, self._guard)
-        while self._waiting_files:
-            copy, data = self._waiting_files.popitem()
-            self._copy_in(data, copy)
         if courier := self._courier_for_run():
             courier.follow(segment.name)
         return file

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from lightmeter.loggers.mlflow import uris
@@ -17,6 +18,13 @@ _LONGEST_START = 600.0  # importing MLflow and creating a SQLite file, on a crow
 _FIRST_REPLY = 4.0
 _SECOND_WAIT = 2.0
 _SHOW_EVERY = 2.0
+_WORTH_SHOWING = 10_000  # bytes
+
+
+def say(message: str) -> None:
+    """Print to a terminal that may have gone with a killed trainer."""
+    with suppress(OSError):
+        print(message, file=sys.stderr)
 
 
 class Progress:
@@ -64,7 +72,7 @@ class Progress:
         if notice:
             self._tell(notice)
         if refusal:
-            self._tell(f"{refusal} {self._way_out()}")
+            self._tell(self.refused())
 
     def expect_start(self) -> None:
         """A new sender is starting, which is no fault of the store's."""
@@ -82,10 +90,10 @@ class Progress:
                 if now > self._deadline(started, timeout):
                     self._given_up = True
                     return False
-                if self._advanced_at > shown + _SHOW_EVERY:
+                if self._advanced_at > shown + _SHOW_EVERY and self._backlog > _WORTH_SHOWING:
                     shown = now
                     left = f"{self._backlog / 1000:,.0f} kB"
-                    print(f"Sending to MLflow at {self.address}: {left} to go", file=sys.stderr)
+                    say(f"Sending to MLflow at {self.address}: {left} to go")
                 self._changed.wait(0.1)
         return True
 
@@ -93,6 +101,10 @@ class Progress:
         """The message for a wait that ended with data left: why, and how to finish the job."""
         cause = self.outage or "It gave no reply."
         return f"MLflow at {self.address} has not received everything. {cause} {self._way_out()}"
+
+    def refused(self) -> str:
+        """The message for a refusal: cause, cure, and how to finish the job."""
+        return f"{self.refusal} {self._way_out()}"
 
     def _deadline(self, started: float, timeout: float) -> float:
         if self._ready_at is None:

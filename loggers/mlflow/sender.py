@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from lightmeter.loggers.mlflow.journal import Journal, Refusal
-from lightmeter.loggers.mlflow.progress import Progress
+from lightmeter.loggers.mlflow.progress import Progress, say
 from lightmeter.loggers.redaction import redact_text
 
 _importing = threading.Lock()
+_replying = threading.Lock()
 
 
 class _Job(threading.Thread):
@@ -44,12 +45,14 @@ class _Job(threading.Thread):
 
     def finish(self) -> None:
         if not self._progress.wait(lambda: not self.is_alive(), self._request["timeout"]):
-            print(self._progress.undelivered(), file=sys.stderr)
+            say(self._progress.undelivered())
+        elif self._progress.refusal:
+            say(self._progress.refused())
 
     def _report(self, done: bool = False, **news: Any) -> None:
         self._progress.update(**news)
         reply = json.dumps({"id": self._request["id"], "done": done, "news": news})
-        with suppress(OSError):  # the trainer is gone
+        with _replying, suppress(OSError):  # the trainer may be gone
             os.write(self._replies, f"{reply}\n".encode())
 
 
@@ -66,7 +69,7 @@ def main() -> None:
         jobs = [*(job for job in jobs if job.is_alive()), _Job(json.loads(line), replies)]
         jobs[-1].start()
 
-    waits = [threading.Thread(target=job.finish) for job in jobs]
+    waits = [threading.Thread(target=job.finish) for job in jobs if job.is_alive()]
     for wait in waits:
         wait.start()
     for wait in waits:

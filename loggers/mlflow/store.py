@@ -87,7 +87,7 @@ class Store:
 
     def log_points(self, run_id: str, points: Iterable[Point]) -> None:
         """The store keeps one copy of points that agree in key, value, time and step."""
-        metrics = [Metric(mlflow_key(key), *rest) for key, *rest in points]  # type: ignore[no-untyped-call]
+        metrics = [Metric(mlflow_key(key), value, time, step) for key, value, time, step in points]
         if any(abs(metric.step) >= 2**63 for metric in metrics):  # else a 500, retried for ever
             raise MlflowException.invalid_parameter_value("A step must fit in 64 bits.")
         self._client.log_batch(run_id, metrics=metrics, synchronous=True)
@@ -100,14 +100,13 @@ class Store:
             value = storable(text)[:MAX_PARAM_VAL_LENGTH]
             names = (param_key(key, revision) for revision in itertools.count(1))
             name = next(name for name in names if stored.get(name, value) == value)
-            params.append(Param(name, value))  # type: ignore[no-untyped-call]
+            params.append(Param(name, value))
         self._client.log_batch(run_id, params=params, synchronous=True)
 
     def set_tags(self, run_id: str, pairs: Iterable[tuple[str, str]]) -> None:
         """A tag's latest value replaces the one before."""
         run_tags = [
-            RunTag(mlflow_key(key), storable(value)[:MAX_TAG_VAL_LENGTH])  # type: ignore[no-untyped-call]
-            for key, value in pairs
+            RunTag(mlflow_key(key), storable(value)[:MAX_TAG_VAL_LENGTH]) for key, value in pairs
         ]
         self._client.log_batch(run_id, tags=run_tags, synchronous=True)
 
@@ -180,7 +179,7 @@ def _can_continue(run: Run, wanted: dict[str, Any], time: int) -> bool:
     if run.info.lifecycle_stage == "deleted":
         return False
     if run.info.status == "RUNNING":
-        newest = max((metric.timestamp for metric in run.data._metric_objs), default=0)
+        newest = max((metric.timestamp for metric in run.data.to_proto().metrics), default=0)
         return bool(time - newest > _LIVE_WITHIN_MS)
     finished_at = int(run.data.tags.get(tags.FINISHED_AT, 0))
-    return not (wanted["training"] and finished_at > wanted["global_step"])
+    return not (wanted["stage"] == "fit" and finished_at > wanted["global_step"])

@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 from fsspec.implementations.local import LocalFileSystem
+from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch import loggers as stock
-from lightning.pytorch.loggers.logger import rank_zero_experiment
 from lightning.pytorch.utilities import rank_zero_only
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter, summary
@@ -21,7 +21,7 @@ from torch.utils.tensorboard import SummaryWriter, summary
 from lightmeter.loggers.files import LocalLog, RemoteLog
 from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
 from lightmeter.loggers.redaction import redact, redact_text
-from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger
+from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger, is_rank_zero
 from lightmeter.loggers.run_folder import RunFolder
 from lightmeter.loggers.tensorboard import events
 from lightmeter.loggers.tensorboard.writer import SharedFileWriter, SharedSummaryWriter
@@ -97,9 +97,11 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         """Append the values as one event. A dict of values is drawn on one chart."""
-        if rank_zero_only.rank:
+        if not is_rank_zero():
             return
         step = int(step or 0)
+        if self._visiting:  # TensorBoard cuts a curve off where a point goes back in time
+            metrics = {key: value for key, value in metrics.items() if key != "epoch"}
         try:
             record = events.scalars(self._key_prefix, metrics, step)
         except (TypeError, ValueError, OverflowError, RuntimeError):
@@ -140,7 +142,7 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
     def _reserve_version(self) -> int:
         first = self._get_next_version()
-        if self._local and not rank_zero_only.rank:
+        if self._local and is_rank_zero():
             with self._guard():
                 Path(self.root_dir).mkdir(parents=True, exist_ok=True)
                 for version in itertools.count(first):
@@ -165,10 +167,13 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         return run["root"] == self._run["root"] and isinstance(run["version"], int)
 
     def _take_over(self, origin: Origin) -> bool:
-        if self._local:
-            return super()._take_over(origin)
-        # Remote storage has no locks to tell a dead writer from a live one, so only add to it.
-        return self._could_write(origin.run) and not origin.training
+        if not self._local:  # no lock tells a dead writer from a live one, so replace nothing
+            return self._could_write(origin.run) and origin.stage == "test"
+        if origin.stage == "validate" and (folder := self._folder_of(origin.run)):
+            # Anywhere but at their end, a new point would cut the validation curves off.
+            at_end = folder.is_finished() and not folder.finished_beyond(origin.global_step)
+            return at_end and super()._take_over(origin)
+        return super()._take_over(origin)
 
     def _move_to(self, run: Identity) -> None:
         if self._local and not self._begun and self._run["version"] is not None:
@@ -220,7 +225,8 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
     def _resume_record(self, source: Identity, step: int) -> bytes:
         if self._is_current(source):
-            return events.restart(step)
+            nothing_to_replay = self._folder and self._folder.is_finished()
+            return b"" if nothing_to_replay else events.restart(step)
         # Indented, so that TensorBoard's Markdown shows the path as it is.
         place = " ".join(f"{source['root']}, version {source['version']}".splitlines())
         link = summary.text("lightmeter/branched_from", f"    {storable(place)}")  # type: ignore[no-untyped-call]

@@ -4,6 +4,7 @@ TensorBoard follows one file per run at a time, so images and scalars must share
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import FileWriter, SummaryWriter
@@ -21,9 +22,11 @@ class SharedFileWriter(FileWriter):
 class SharedSummaryWriter(SummaryWriter):
     """A `SummaryWriter` that touches no disk until it is used, and follows a resumed run."""
 
-    def __init__(self, file_writer: SharedFileWriter, **options: object) -> None:
+    all_writers: Any
+
+    def __init__(self, file_writer: SharedFileWriter, **options: Any) -> None:
         self._shared = file_writer
-        super().__init__(log_dir="unused", **options)  # type: ignore[no-untyped-call]
+        super().__init__(log_dir="unused", **options)
         del self.log_dir
 
     def __getattr__(self, name: str) -> object:
