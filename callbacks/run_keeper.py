@@ -120,6 +120,6 @@ def _default_checkpoint_dir(trainer: Trainer) -> str:
 
 def _set_position(trainer: Trainer, step: int, epoch: int) -> None:
     # Lightning restores these for `fit` only, so a new Trainer would evaluate at step 0.
-    trainer.fit_loop.epoch_progress.current.processed = epoch  # type: ignore[attr-defined]
+    trainer.fit_loop.epoch_progress.current.completed = epoch
     loop = trainer.fit_loop.epoch_loop
     loop.on_load_checkpoint(loop.on_save_checkpoint() | {"_batches_that_stepped": step})

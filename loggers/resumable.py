@@ -118,7 +118,7 @@ class ResumableLogger(Logger):
             self._renew(None)
             self._visiting = False
         self._held, self._in_stage = False, True
-        if origin and (training or not self._is_current(origin.run)):
+        if origin and (training or (self._visiting and not self._is_current(origin.run))):
             self._waiting.insert(0, self._resume_record(origin.run, step))
         self._open(running=True)
         if training and self._folder:

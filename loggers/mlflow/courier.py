@@ -44,7 +44,8 @@ class Courier:
             # A request left over from an outage may have looked at the journal too early.
             arrived = self._wait()
             if arrived:
-                self._flushing, self.progress.refusal, arrived = True, None, False
+                self._flushing, arrived = True, False
+                self.progress.forget_refusal()
                 self._ask(None)
                 arrived = self._wait()
         finally:  # also on Ctrl-C

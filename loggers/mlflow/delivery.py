@@ -186,7 +186,7 @@ class Delivery:
             case "tags":
                 store.set_tags(run_id, record["pairs"])
             case "resume":
-                store.note_resume(run_id, record["source"], record["step"])
+                store.note_resume(run_id, record["source"], record["step"], record["visit"])
             case "status" if receipt.made_by_visit or not record["visit"]:
                 store.set_status(run_id, record["status"], record["time"])
                 receipt.status = record["status"]

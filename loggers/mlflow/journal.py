@@ -16,7 +16,7 @@ from lightmeter.loggers.mlflow.records import Record
 from lightmeter.loggers.run_folder import RunFolder
 
 FORMAT_VERSION = 1
-HEADER = "journal.json"
+HEADER = "lightmeter-journal.json"
 DELIVERED_JOURNALS_KEPT = 100
 
 
@@ -63,7 +63,7 @@ class Journal(RunFolder):
 
     def segments(self) -> list[Path]:
         """The files of records, oldest first."""
-        return sorted(self.path.glob("*.jsonl"))
+        return sorted(self.path.glob(f"{'[0-9]' * 6}-*.jsonl"))
 
     def next_segment(self) -> Path:
         """A name that sorts last, and that no receipt knows from a segment since deleted."""

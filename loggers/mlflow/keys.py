@@ -5,6 +5,8 @@ import hashlib
 import posixpath
 import re
 
+JOURNALS_FOLDER = "journals"
+
 _LONGEST = 250
 _ALLOWED = re.compile(r"[\w/.: -]+")
 _SUBSTITUTE = re.compile(r".*__[0-9a-f]{10}")
@@ -30,9 +32,11 @@ def param_key(key: str, revision: int) -> str:
 
 
 def folder_name(name: str) -> str:
-    """A name as one harmless component of a path."""
-    plain = re.fullmatch(r"\w[\w. -]{0,49}", name) and not _SUBSTITUTE.fullmatch(name)
-    return name if plain else _substitute(re.sub(r"[/:.]", "_", name[:50]), name)
+    """A name as one harmless component of a path, apart from the journals, which get deleted."""
+    is_plain = re.fullmatch(r"\w[\w. -]{0,49}", name) and not _SUBSTITUTE.fullmatch(name)
+    if is_plain and name.lower() != JOURNALS_FOLDER:
+        return name
+    return _substitute(re.sub(r"[/:.]", "_", name[:50]), name)
 
 
 def _substitute(text: str, identity: str) -> str:

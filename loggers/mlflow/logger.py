@@ -2,7 +2,6 @@
 
 import getpass
 import os
-import shutil
 import struct
 import sys
 import uuid
@@ -10,7 +9,6 @@ from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -22,10 +20,12 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightmeter.loggers.files import LocalLog
 from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
 from lightmeter.loggers.mlflow import records, uris
+from lightmeter.loggers.mlflow.artifacts import Outbox, files_in
 from lightmeter.loggers.mlflow.checkpoints import new_checkpoints
+from lightmeter.loggers.mlflow.client import LazyClient
 from lightmeter.loggers.mlflow.courier import Courier
 from lightmeter.loggers.mlflow.journal import Journal, Receipt
-from lightmeter.loggers.mlflow.keys import folder_name
+from lightmeter.loggers.mlflow.keys import JOURNALS_FOLDER, folder_name
 from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT
 from lightmeter.loggers.mlflow.tags import FINISHED_AT
 from lightmeter.loggers.redaction import redact, redact_text
@@ -91,7 +91,7 @@ class MLflowLogger(ResumableLogger):
         self._offline, self._timeout = offline, float(timeout)
         self._courier: Courier | None = None
         self._continues: Origin | None = None
-        self._waiting_files: dict[Path, bytes] = {}
+        self._outbox = Outbox()
         self._checkpointers: list[ModelCheckpoint] = []
         self._checkpoint_times: dict[str, int] = {}
         self._set_up(self._new_identity(run_id), resume, pinned=run_id is not None)
@@ -125,7 +125,7 @@ class MLflowLogger(ResumableLogger):
     @rank_zero_experiment
     def experiment(self) -> "MlflowClient":
         """An `MlflowClient`, made on first use. Its calls bypass the journal and can block."""
-        return cast("MlflowClient", _LazyClient(self._uri))
+        return cast("MlflowClient", LazyClient(self._uri))
 
     @property
     def run_id(self) -> str | None:
@@ -163,13 +163,8 @@ class MLflowLogger(ResumableLogger):
     @rank_zero_only
     def log_artifact(self, local_path: str | Path, artifact_path: str | None = None) -> None:
         """Copy a file or folder into the journal, bound for the folder `artifact_path`."""
-        source = Path(os.path.abspath(local_path))
-        if not source.exists():
-            raise FileNotFoundError(f"There is no {source} to log. Write it first.")
-        for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
-            if file.is_file():
-                name = file.relative_to(source.parent).as_posix()
-                self._add_artifact(file, PurePosixPath(artifact_path or "", name))
+        for file, target in files_in(local_path, artifact_path or ""):
+            self._add_artifact(file, target)
 
     @rank_zero_only
     def log_file(self, content: str | bytes, artifact_file: str) -> None:
@@ -194,30 +189,19 @@ class MLflowLogger(ResumableLogger):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_courier": None, "_checkpointers": []}
 
+    @property
+    def _journal(self) -> Journal:
+        return Journal(self.journal_dir)
+
     def _record(self, kind: str, **fields: Any) -> None:
         self._write(records.encode(kind, **fields), opens=self._synchronous)
         if self._synchronous:
             self._flush()
 
     def _add_artifact(self, content: Path | bytes, target: PurePosixPath) -> None:
-        if target.is_absolute() or ".." in target.parts or not target.name:
-            raise ValueError(f"The artifact path {str(target)!r} must be relative, without '..'.")
-        copy = Path(uuid.uuid4().hex, target.name)
         with self._guard():
-            if self._file:
-                self._copy_in(content, copy)
-            else:  # the journal is not known yet, and the file may be gone by then
-                data = content if isinstance(content, bytes) else content.read_bytes()
-                self._waiting_files[copy] = data
-            self._record("artifact", copy=copy.parent.name, path=str(target))
-
-    def _copy_in(self, content: Path | bytes, copy: Path) -> None:
-        path = Journal(self.journal_dir).files / copy
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, bytes):
-            path.write_bytes(content)
-        else:
-            shutil.copyfile(content, path)
+            copy = self._outbox.add(content, target, self._journal if self._file else None)
+            self._record("artifact", copy=copy, path=str(target))
 
     def _log_checkpoints(self, callback: ModelCheckpoint) -> None:
         for path, notes in new_checkpoints(callback, self._checkpoint_times):
@@ -226,19 +210,18 @@ class MLflowLogger(ResumableLogger):
                 self.log_file(text, f"{path.stem}/{name}")
 
     def _receipt(self) -> Receipt:
-        journal = Journal(self.journal_dir)
-        if is_rank_zero() and not journal.receipt(self.tracking_uri).run_id:
+        if is_rank_zero() and not self._journal.receipt(self.tracking_uri).run_id:
             if not self._begun:
                 self._open(running=True)
             self._flush()
-        return Journal(self.journal_dir).receipt(self.tracking_uri)
+        return self._journal.receipt(self.tracking_uri)
 
     def _flush(self) -> None:
         if courier := self._courier_for_run():
             courier.flush()
 
     def _courier_for_run(self) -> Courier | None:
-        if self._offline or not Journal(self.journal_dir).exists():
+        if self._offline or not self._journal.exists():
             return None
         if self._courier is None or self._courier.progress.journal != self.journal_dir:
             self._courier = Courier(self.journal_dir, self._uri, self._timeout)
@@ -248,7 +231,7 @@ class MLflowLogger(ResumableLogger):
         key = run_id if run_id and run_id.isalnum() and reuse_journal else uuid.uuid4().hex
         return {
             "key": key,
-            "journal": os.path.join(self._save_dir, "journals", key),
+            "journal": os.path.join(self._save_dir, JOURNALS_FOLDER, key),
             "tracking_uri": self.tracking_uri,
             "experiment": self._experiment_name,
             "run_id": run_id,
@@ -276,17 +259,15 @@ class MLflowLogger(ResumableLogger):
             self._run = self._new_identity(None)
 
     def _open_file(self) -> LocalLog:
-        journal = cast(Journal, self._folder or Journal(self.journal_dir))
+        journal = cast(Journal, self._folder or self._journal)
         if not journal.claim():  # a copy of this logger is at work, and one journal has one writer
             self._run = self._new_identity(self._run["run_id"], reuse_journal=False)
-            journal = Journal(self.journal_dir)
+            journal = self._journal
             journal.claim()
         self._folder = journal
         if not journal.exists():
             journal.create(self._header())
-        for copy, data in self._waiting_files.items():
-            self._copy_in(data, copy)
-        self._waiting_files = {}
+        self._outbox.empty_into(journal)
         segment = journal.next_segment()
         file = LocalLog(segment, self._guard)
         if courier := self._courier_for_run():
@@ -307,7 +288,7 @@ class MLflowLogger(ResumableLogger):
         }
 
     def _resume_record(self, source: Identity, step: int) -> bytes:
-        return records.encode("resume", source=source, step=step)
+        return records.encode("resume", source=source, step=step, visit=self._visiting)
 
     def _on_running(self) -> None:
         self._write(records.encode("status", status="RUNNING", visit=self._visiting))
@@ -325,24 +306,6 @@ class MLflowLogger(ResumableLogger):
 
     def _on_closed(self) -> None:
         self._flush()
-
-
-class _LazyClient:
-    """Lightning reads `experiment` at the start of every stage, which must not load MLflow."""
-
-    def __init__(self, uri: str) -> None:
-        self._uri = uri
-
-    @cached_property
-    def _client(self) -> "MlflowClient":
-        from lightmeter.loggers.mlflow.store import connect
-
-        return connect(self._uri)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._client, name)
 
 
 def _pairs(config: Mapping[str, Any] | Namespace) -> list[tuple[str, str]]:

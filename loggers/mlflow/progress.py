@@ -74,6 +74,11 @@ class Progress:
         if refusal:
             self._tell(self.refused())
 
+    def forget_refusal(self) -> None:
+        """Before a new attempt. If that is refused too, the user hears it again."""
+        self._told.discard(self.refused())
+        self.refusal = None
+
     def expect_start(self) -> None:
         """A new sender is starting, which is no fault of the store's."""
         self._ready_at = None

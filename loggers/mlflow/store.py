@@ -121,11 +121,12 @@ class Store:
         else:
             self._client.set_terminated(run_id, status, time)
 
-    def note_resume(self, run_id: str, source: dict[str, Any], step: int) -> None:
+    def note_resume(self, run_id: str, source: dict[str, Any], step: int, visit: bool) -> None:
         """Tag the run with where it resumed, or with the run that it branched from."""
         run = self._client.get_run(run_id)
         if source["key"] in run.data.tags.get(tags.JOURNALS, ""):
-            self._extend_tag(run, tags.RESUMED_AT, str(step))
+            if not visit:
+                self._extend_tag(run, tags.RESUMED_AT, str(step))
             return
         parent = self._find({**source, "run_id": None})
         link = parent.info.run_id if parent else source["run_id"] or source["key"]

@@ -4,6 +4,7 @@ import itertools
 import os
 import socket
 import time
+import uuid
 from argparse import Namespace
 from collections.abc import Mapping
 from contextlib import suppress
@@ -65,7 +66,7 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         self.hparams: dict[str, Any] = {}
         self._hparams_unwritten = False
         self._hparam_metrics: dict[str, Any] = {}
-        run = {"root": redact_text(self.root_dir), "version": version}
+        run = {"root": redact_text(self.root_dir), "version": version, "key": uuid.uuid4().hex}
         self._set_up(run, resume, pinned=version is not None)
 
     @property
@@ -155,13 +156,15 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         return Path(self.root_dir, f"version_{version}")
 
     def _is_current(self, run: Identity) -> bool:
-        return run == self._run
+        # Numbers are given out again once a folder is deleted, so a key tells such runs apart.
+        fields = ("root", "version") if self._pinned else ("key",)
+        return all(run[field] == self._run[field] for field in fields)
 
     def _folder_of(self, run: Identity) -> RunFolder | None:
         if not (self._local and self._could_write(run)):
             return None
         path = self._path_of(run["version"]) / (self.sub_dir or "")
-        return RunFolder(path) if path.is_dir() else None
+        return RunFolder(path) if (path / f".run-{run['key']}").exists() else None
 
     def _could_write(self, run: Identity) -> bool:
         return run["root"] == self._run["root"] and isinstance(run["version"], int)
@@ -183,7 +186,7 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
     def _renew(self, wanted: Origin | None) -> None:
         if self._begun:
-            self._run = self._run | {"version": None}
+            self._run = self._run | {"version": None, "key": uuid.uuid4().hex}
             self._hparams_unwritten = bool(self.hparams)
 
     def _open_file(self) -> LocalLog | RemoteLog:
@@ -195,6 +198,7 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         if self._local:
             self._folder = self._folder or RunFolder(Path(self.log_dir))
             self._folder.claim()
+            Path(self.log_dir, f".run-{self._run['key']}").touch()
             file = LocalLog(Path(self.log_dir, name), self._guard)
         else:
             every = self._kwargs.get("flush_secs", 10)
@@ -220,8 +224,10 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         for part in [layout, start, end] if self._hparam_metrics else [start]:
             self._write(events.encode(Event(wall_time=time.time(), summary=part)))
         content = yaml.safe_dump(self.hparams, allow_unicode=True, encoding="utf-8")
+        path = f"{self.log_dir}/{self.NAME_HPARAMS_FILE}"
         with self._guard():
-            self._fs.pipe_file(f"{self.log_dir}/{self.NAME_HPARAMS_FILE}", content)
+            if not (self._visiting and self._fs.exists(path)):
+                self._fs.pipe_file(path, content)
 
     def _resume_record(self, source: Identity, step: int) -> bytes:
         if self._is_current(source):
