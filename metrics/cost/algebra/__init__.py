@@ -1,0 +1,1 @@
+"""From expressions and distributions, as users write them, to functions of arrays."""

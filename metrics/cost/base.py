@@ -1,0 +1,206 @@
+"""What cost metrics and their mixtures share: scikit-learn's calling order, and best cuts."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.binary import BinaryMetric
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.cell_metric import MetricLoss
+from lightmeter.metrics.core.head import States, Summaries
+from lightmeter.metrics.cost.cuts import Cuts, cuts_of_cells
+from lightmeter.metrics.cost.parameters import Parameters
+from lightmeter.metrics.cost.strategies.base import Strategy
+from lightmeter.metrics.maths import defined_where
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.statistics import Statistic
+from lightmeter.metrics.streaming.scores import warn_of_signed_labels
+
+READING_OPTIONS = tuple(naming.option_names(BinaryMetric) or ())
+
+
+class BaseMetric(BinaryMetric):
+    """A metric in money. Called directly, it takes `(y_true, y_score, **parameters)`.
+
+    Stacks, `Running` and the monitor give it `(inputs, targets)`, as they do any metric. Its
+    options are `from_logits`, `mask_target`, `tasks` and `task_weights`.
+    """
+
+    def __init__(self, name: str, **options: Any) -> None:
+        super().__init__(**options)
+        self.__name__ = name
+
+    @property
+    def __name__(self) -> str:
+        """The name that scikit-learn shows. Setting it also sets `alias`, the name in logs."""
+        return self._name
+
+    @__name__.setter
+    def __name__(self, name: str) -> None:
+        self._name, self.alias = name, name.replace(" ", "_")
+
+    @property
+    def strategy(self) -> Strategy:
+        """How costs and scores become one number."""
+        raise NotImplementedError
+
+    @property
+    def parameter_names(self) -> set[str]:
+        """The keywords that set its parameters: symbols and aliases."""
+        raise NotImplementedError
+
+    def statistics(self) -> Sequence[Statistic]:
+        return self.statistics_for(self.reader)
+
+    def statistics_for(self, reader: Reader) -> Sequence[Statistic]:
+        """Its statistics under a reader, which in a mixture is the mixture's."""
+        raise NotImplementedError
+
+    def rate(self, cells: Cells, *summaries: Any) -> Array:
+        """The share of each lane that is best acted on."""
+        raise NotImplementedError
+
+    def rebuilt(
+        self,
+        parameters: Callable[[Parameters], Parameters] = lambda same: same,
+        strategy: Callable[[Strategy], Strategy] = lambda same: same,
+        **options: Any,
+    ) -> Self:
+        """A copy with other options, and with all its parameters and strategies transformed."""
+        naming.refuse_unknown(self._name, options, READING_OPTIONS)
+        twin = copy.copy(self)
+        twin._set(**options)
+        twin.__post_init__()
+        return twin
+
+    def with_options(self, name: str | None = None, **options: Any) -> Self:
+        """A copy with another name or other options, such as `from_logits=True`."""
+        twin = self.rebuilt(**options)
+        if name is not None:
+            twin.__name__ = name
+        return twin
+
+    def __call__(  # type: ignore[override]
+        self,
+        y_true: Any,
+        y_score: Any,
+        /,
+        *,
+        sample_weight: Any = None,
+        validate: bool = True,
+        **parameters: Any,
+    ) -> Any:
+        """The value for these rows: a float, or a tensor if the scores are one.
+
+        `validate=False` skips the checks of labels, scores and constraints.
+        """
+        if isinstance(y_score, Tensor) and not y_score.is_cpu and validate:
+            return super().__call__(y_score, y_true, sample_weight=sample_weight, **parameters)
+        parameters["sample_weight"] = sample_weight
+        metric, _, states = self._gather(y_true, y_score, validate, parameters)
+        if isinstance(y_score, Tensor):
+            return metric.plan.compute([states])
+        with arrays.quietly():
+            return float(metric.evaluate(*metric._summaries(states)))
+
+    score = __call__
+
+    def optimal_rate(
+        self, y_true: Any, y_score: Any, /, *, validate: bool = True, **parameters: Any
+    ) -> Any:
+        """The share of rows that is best acted on: a float, or with `tasks` an array by task."""
+        metric, batch, states = self._gather(y_true, y_score, validate, parameters)
+        with arrays.quietly():
+            return self._per_task(metric._rates(metric._cells(batch), states))
+
+    def optimal_threshold(
+        self, y_true: Any, y_score: Any, /, *, validate: bool = True, **parameters: Any
+    ) -> Any:
+        """The score at or above which to act; under `from_logits`, its probability.
+
+        It is an array, of the labels' shape, where it follows from costs that are given per row.
+        """
+        metric, batch, states = self._gather(y_true, y_score, validate, parameters)
+        with arrays.quietly():
+            cells = metric._cells(batch)
+            if (fixed := metric._threshold_of_costs(cells)) is not None:
+                fixed = arrays.to_host(fixed)
+                return fixed if isinstance(fixed, float) else fixed.reshape(cells.layout.shape)
+            lanes = zip(cuts_of_cells(cells), metric._rates(cells, states), strict=True)
+            found = [self.reported(cuts).threshold_at(rate) for cuts, rate in lanes]
+            return self._per_task(np.array(found))
+
+    def reported(self, cuts: Cuts) -> Cuts:
+        """Cuts with their thresholds as they are reported: probabilities, if scores are logits."""
+        return cuts.as_probabilities() if self.from_logits else cuts
+
+    def as_loss(self) -> torch.nn.Module:
+        """A module to train on, called as `loss(logits, targets, **parameters)`."""
+        return MetricLoss(self.rebuilt(strategy=lambda own: own.for_training(), from_logits=True))
+
+    def _threshold_of_costs(self, cells: Cells) -> Any:
+        return None
+
+    def _gather(
+        self, y_true: Any, y_score: Any, validate: bool, keywords: Mapping[str, Any]
+    ) -> tuple[Self, Batch, States]:
+        """The metric that read the rows, which lacks constraints unless `validate`; and states."""
+        extras = {name: _single(value) for name, value in keywords.items() if value is not None}
+        self.plan.warn_of_unused(extras)
+        metric = self if validate else self.rebuilt(Parameters.unconstrained)
+        (head,) = metric.plan.heads
+        batch = Batch(y_score, y_true, extras)
+        states = head.summarise(batch)
+        if validate:
+            if wrong := states[head.needs[0][0]].get("bad_binary_labels"):
+                raise ValueError(_about_labels(int(wrong), arrays.as_tensor(y_score)))
+            head.raise_faults(states)
+            warn_of_signed_labels(head, states)
+        return metric, batch, states
+
+    def _summaries(self, states: States) -> list[Any]:
+        (head,) = self.plan.heads
+        return Summaries(head, states)(head.needs[0]) or []
+
+    def _cells(self, batch: Batch) -> Cells:
+        return self.reader.read(batch.as_tensors(self.plan.heads[0].keywords))
+
+    def _rates(self, cells: Cells, states: States) -> Array:
+        census, *summaries = self._summaries(states)
+        defined = (census["support"] > 0) & (census.get("nans", 0) == 0)
+        return arrays.to_host(defined_where(defined, self.rate(cells, *summaries)))
+
+    def _per_task(self, lanes: Array) -> Any:
+        return lanes if self.task_names else float(lanes[0])
+
+    def _shown_options(self) -> str:
+        changed = (o for o in READING_OPTIONS if getattr(self, o) != getattr(BinaryMetric, o))
+        return "".join(f", {option}={getattr(self, option)!r}" for option in changed)
+
+
+def _single(value: Any) -> Any:
+    """A NumPy number, or a list of one number, as a plain one."""
+    if isinstance(value, list | tuple | np.ndarray | np.generic) and np.size(value) == 1:
+        return np.asarray(value).item()
+    return value
+
+
+def _about_labels(wrong: int, scores: Tensor) -> str:
+    if ((scores == 0) | (scores == 1) | (scores == -1)).all():
+        return (
+            "y_true holds values other than 0 and 1, while y_score holds labels. They look "
+            "swapped: a cost metric is called as metric(y_true, y_score)."
+        )
+    return (
+        f"{wrong} values of y_true are neither 0 nor 1. Code the positive class as 1 and the other "
+        "as 0, and drop padding with mask_target or mask."
+    )

@@ -1,0 +1,123 @@
+"""Plain functions of labels and scores, and the best cut of rows that a `Running` has seen."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.cost.algebra import parsing
+from lightmeter.metrics.cost.base import BaseMetric
+from lightmeter.metrics.cost.cuts import Cut, Cuts
+from lightmeter.metrics.cost.prebuilt import prebuilt
+from lightmeter.metrics.cost.strategies.empirical import Rankings
+from lightmeter.metrics.streaming.running import Running
+
+
+def classification_threshold(y_true: Any, y_score: Any, rate: float) -> float:
+    """The lowest score of the cut whose share of rows is nearest to `rate`.
+
+    Acting on nobody gives 1.0 if that is above every score, and otherwise inf.
+
+    >>> classification_threshold([1, 0, 1, 0], [0.9, 0.6, 0.4, 0.1], 0.5)
+    0.6
+    """
+    cuts = _cuts(*_rows(y_true, y_score, both_classes=False))
+    return math.nan if cuts is None else float(cuts.threshold_at(_share("rate", rate)))
+
+
+def lift_score(y_true: Any, y_score: Any, *, fraction: float = 0.1) -> float:
+    """The share of positives in the top `fraction` of rows, over their share of all rows."""
+    labels, scores = _rows(y_true, y_score)
+    top = max(1, round(len(labels) * _share("fraction", fraction)))
+    if (cuts := _cuts(labels, scores)) is None:
+        return math.nan
+    return float(np.interp(top, cuts.weight, cuts.gain) / top / labels.mean())
+
+
+def cost_loss(y_true: Any, y_pred: Any, *, normalize: bool = False, **costs: Any) -> float:
+    """The total cost of 0/1 decisions, or with `normalize` its mean.
+
+    `costs` are `tp_cost`, `fp_cost`, `fn_cost` and `tn_cost`. Other predictions are probabilities,
+    which are acted on when above the threshold that the costs imply.
+
+    >>> cost_loss([1, 1, 0], [1, 0, 1], fp_cost=1, fn_cost=5)
+    6.0
+    """
+    labels, decisions = _decisions("cost_loss", y_true, y_pred, costs)
+    mean: float = prebuilt("expected_cost_loss")(labels, decisions, **costs)
+    return mean if normalize else mean * len(labels)
+
+
+def savings_score(y_true: Any, y_pred: Any, *, baseline: Any = "zero_one", **costs: Any) -> float:
+    """The share of a baseline's `cost_loss` that is saved.
+
+    `baseline` is "zero", "one", "zero_one" (the cheaper of those), or another model's predictions.
+    """
+    labels, decisions = _decisions("savings_score", y_true, y_pred, costs)
+    if isinstance(baseline, str):
+        naming.one_of("baseline", baseline, ("zero_one", "zero", "one"))
+    else:
+        _, baseline = _decisions("savings_score", y_true, baseline, costs)
+    return float(prebuilt("expected_savings_score")(labels, decisions, baseline=baseline, **costs))
+
+
+def least_cost_cuts(running: Running, *path: str) -> list[Cut]:
+    """The cheapest cut of all the rows seen so far: one, or one per task; none without rows.
+
+    `path` holds the keys that lead to a member whose strategy is `EmpiricalMaxProfit`, its twin or
+    `AUEPC`, which keep each row's own costs. Under `from_logits`, thresholds are probabilities.
+    """
+    metric, summaries = running.summaries(*path)
+    if not isinstance(metric, BaseMetric) or (
+        summaries and not isinstance(summaries[-1], Rankings)
+    ):
+        raise TypeError(f"{metric!r} does not keep each row's costs. Use EmpiricalMaxProfit.")
+    if not summaries:
+        return []
+    lanes = summaries[-1].lanes
+    spoilt = np.broadcast_to(summaries[0].get("nans", 0), len(lanes))
+    with arrays.quietly():
+        cuts = [metric.reported(lane.cuts).best() for lane in lanes]
+    undefined = Cut(math.nan, math.nan, math.nan)
+    return [undefined if nans else cut for cut, nans in zip(cuts, spoilt, strict=True)]
+
+
+def _rows(y_true: Any, y_score: Any, both_classes: bool = True) -> tuple[Array, Array]:
+    labels, scores = (
+        arrays.as_tensor(values).detach().cpu().double().numpy().squeeze()
+        for values in (y_true, y_score)
+    )
+    if labels.shape != scores.shape or labels.ndim > 1:
+        raise ValueError(
+            f"Labels of shape {labels.shape} and scores of shape {scores.shape} do not match. "
+            "Give one of each per row."
+        )
+    if not np.isin(labels, (0, 1)).all():
+        raise ValueError(
+            "y_true must hold only 0 and 1. Check that it is not swapped: it is first."
+        )
+    if both_classes and not 0 < labels.sum() < labels.size:
+        raise ValueError("y_true must hold both classes.")
+    return labels.reshape(-1), scores.reshape(-1)
+
+
+def _cuts(labels: Array, scores: Array) -> Cuts | None:
+    return None if np.isnan(scores).any() else Cuts.of(scores, np.ones(len(scores)), labels)
+
+
+def _decisions(owner: str, y_true: Any, y_pred: Any, costs: dict[str, Any]) -> tuple[Array, Array]:
+    metric = prebuilt("expected_cost_loss")
+    naming.refuse_unknown(owner, costs, sorted(metric.parameter_names))
+    labels, scores = _rows(y_true, y_pred)
+    if np.isin(scores, (0, 1)).all() or np.isnan(scores).any():
+        return labels, scores
+    return labels, scores > metric.optimal_threshold(labels, scores, **costs)
+
+
+def _share(name: str, value: Any) -> float:
+    if not 0 <= (share := parsing.number(name, value)) <= 1:
+        raise ValueError(f"{name} is a share of the rows, from 0 to 1, not {value!r}.")
+    return share

@@ -1,0 +1,103 @@
+"""The statistics that read a batch's cost parameters. None of them waits for the device."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.cost.algebra.formula import Value, Values
+from lightmeter.metrics.cost.parameters import Parameters
+from lightmeter.metrics.cost.pricing import Costs, Pricing
+from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.statistics import State, Statistic
+
+
+def values_of(cells: Cells, parameters: Parameters) -> Values:
+    """Each parameter as a float, or as a value per cell."""
+    return parameters.resolve(cells.batch.extras, lambda name: arrays.real(cells.extra(name)))
+
+
+def total(cells: Cells, value: Value) -> Array:
+    """The weighted sum, in each lane, of a number or a value per cell."""
+    if isinstance(value, int | float):
+        return value * arrays.real(cells.support)
+    return cells.sum(arrays.real(value) + library(value).zeros_like(cells.targets))
+
+
+def count_unless(cells: Cells, holds: Any) -> Array:
+    """How many valid cells fail a test that was answered for each of them, or once for all."""
+    everywhere = library(cells.targets).ones_like(cells.targets)
+    return arrays.count(cells.among_valid(everywhere & (holds == 0)))
+
+
+@dataclass(frozen=True)
+class ParameterMeans(Statistic):
+    """The weighted mean of each parameter. It also counts the values that are not allowed."""
+
+    parameters: Parameters
+
+    @property
+    def keywords(self) -> Collection[str]:
+        return self.parameters.keywords
+
+    @cached_property
+    def faults(self) -> Mapping[str, str]:
+        parameters = self.parameters
+        return {
+            f"bad {symbol}": f"values of {parameters.spelt(symbol)} are not finite. Fill them in, "
+            "or drop their rows with mask."
+            for symbol in parameters.symbols
+        } | {f"not {r.text}": f"rows break a constraint: {r.text}." for r in parameters.constraints}
+
+    def from_batch(self, cells: Cells) -> State:
+        values = values_of(cells, self.parameters)
+        state = {"the weight": arrays.real(cells.support)}  # No symbol has a space in it.
+        for symbol in self.parameters.symbols:
+            if (value := values.get(symbol)) is not None:
+                state[symbol] = total(cells, value)
+                if not isinstance(value, float):
+                    state[f"bad {symbol}"] = count_unless(cells, library(value).isfinite(value))
+        for rule in self.parameters.per_row_constraints(values):
+            entry = f"not {rule.text}"
+            state[entry] = state.get(entry, 0) + count_unless(cells, rule(values))
+        return state
+
+    def finish(self, state: State) -> Values:
+        found = (symbol for symbol in self.parameters.symbols if symbol in state)
+        return {symbol: ratio(state[symbol], state["the weight"], math.nan) for symbol in found}
+
+
+@dataclass(frozen=True)
+class Priced(Statistic):
+    """A statistic of each cell's expected costs."""
+
+    pricing: Pricing
+
+    @property
+    def keywords(self) -> Collection[str]:
+        return self.pricing.parameters.keywords
+
+    @property
+    def faults(self) -> Mapping[str, str]:
+        return {
+            "bad_costs": "costs are not finite. Look for a division by 0, or a log or root of a "
+            f"negative number: {self.pricing.text}."
+        }
+
+    def costs(self, cells: Cells) -> Costs:
+        """The four costs: floats, or values per cell that are 0 in dropped cells."""
+        memo, key = cells.batch.memo, (self.reader, self.pricing)
+        if key not in memo:
+            costs = self.pricing.expected(values_of(cells, self.pricing.parameters))
+            memo[key] = Costs(*(c if isinstance(c, float) else cells.cleaned(c) for c in costs))
+        found: Costs = memo[key]
+        return found
+
+    def tally(self, cells: Cells) -> State:
+        """The entry of the state that counts costs which are not finite."""
+        costs = self.costs(cells)
+        return {"bad_costs": sum(arrays.count(~library(cost).isfinite(cost)) for cost in costs)}

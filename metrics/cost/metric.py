@@ -1,0 +1,102 @@
+"""A cost matrix and a strategy, as a metric."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import Self
+
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
+from lightmeter.metrics.cost.gathering import ParameterMeans
+from lightmeter.metrics.cost.matrix import CostMatrix
+from lightmeter.metrics.cost.parameters import Parameters
+from lightmeter.metrics.cost.strategies import as_strategy
+from lightmeter.metrics.cost.strategies.base import Setting, Strategy
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.statistics import Statistic
+
+
+class CostMetric(BaseMetric):
+    """What a model's scores are worth under a cost matrix, by one of the strategies.
+
+    `matrix` is a `CostMatrix`, which is copied, or a mapping of its keywords. `strategy` is a
+    strategy or its name.
+
+    >>> cost = CostMetric({"fp_cost": 1, "fn_cost": "loss", "defaults": {"loss": 4}}, "cost")
+    >>> cost([1, 0], [0.75, 0.5]), cost([1, 0], [0.75, 0.5], loss=[8, 2])
+    (0.75, 1.25)
+    >>> cost.optimal_threshold([1, 0], [0.75, 0.5])
+    0.2
+    """
+
+    OPTIONS = ("matrix", "strategy", *READING_OPTIONS)
+
+    def __init__(
+        self,
+        matrix: CostMatrix | Mapping[str, Any] | None = None,
+        strategy: Strategy | str | Mapping[str, Any] = "cost",
+        **options: Any,
+    ) -> None:
+        if not isinstance(matrix, CostMatrix | Mapping):
+            raise TypeError(
+                "A cost metric needs `matrix`: a CostMatrix, or a mapping such as "
+                f"{{'fp_cost': 1, 'fn_cost': 5}}. It was given {matrix!r}."
+            )
+        self.matrix = CostMatrix(**matrix) if isinstance(matrix, Mapping) else copy.deepcopy(matrix)
+        self._pricing = self.matrix.compile()
+        self._strategy = as_strategy(strategy)
+        self.direction = self._strategy.direction
+        super().__init__(self._strategy.name, **options)
+
+    @property
+    def strategy(self) -> Strategy:
+        return self._strategy
+
+    @property
+    def parameter_names(self) -> set[str]:
+        return set(self._pricing.parameters.keywords)
+
+    @property
+    def takes_probabilities(self) -> bool:
+        return self._strategy.takes_probabilities and not self.from_logits
+
+    def statistics_for(self, reader: Reader) -> Sequence[Statistic]:
+        means = ParameterMeans(reader, self._pricing.parameters)
+        return (means, *self._strategy.statistics(self._setting(reader)))
+
+    def check(self, batch: Batch, layout: Layout) -> None:
+        self._pricing.check(batch.extras)
+        self._strategy.check(batch)
+
+    def formula(self, *summaries: Any) -> Array:
+        value = self._strategy.value(self._pricing, *summaries)
+        return 0 - value if self._strategy.negated else value
+
+    def rate(self, cells: Cells, *summaries: Any) -> Array:
+        return self._strategy.rate(self._setting(self.reader), cells, *summaries)
+
+    def rebuilt(
+        self,
+        parameters: Callable[[Parameters], Parameters] = lambda same: same,
+        strategy: Callable[[Strategy], Strategy] = lambda same: same,
+        **options: Any,
+    ) -> Self:
+        twin = super().rebuilt(**options)
+        twin._pricing = replace(self._pricing, parameters=parameters(self._pricing.parameters))
+        twin._strategy = strategy(self._strategy)
+        twin.direction = twin._strategy.direction
+        return twin
+
+    def _threshold_of_costs(self, cells: Cells) -> Any:
+        return self._strategy.threshold(self._setting(self.reader), cells)
+
+    def _setting(self, reader: Reader) -> Setting:
+        return Setting(self._pricing, reader, self.from_logits)
+
+    def __repr__(self) -> str:
+        return f"CostMetric({self.matrix!r}, {self._strategy!r}{self._shown_options()})"

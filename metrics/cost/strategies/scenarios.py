@@ -1,0 +1,78 @@
+"""Random costs as scenarios, within each of which one cut is the best."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import polynomial
+
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.cost.algebra.formula import Values
+from lightmeter.metrics.cost.algebra.variables import Grid
+from lightmeter.metrics.cost.pricing import Costs, Pricing
+from lightmeter.metrics.cost.strategies.hull import Hull
+
+
+class Scenarios(NamedTuple):
+    """Per scenario: its probability, its part of each expected cost, and its best cut."""
+
+    hull: Hull
+    probability: Array
+    costs: Costs
+    tp: Array
+    fp: Array
+
+    @property
+    def profit(self) -> float:
+        """The expected profit per row."""
+        hull, costs = self.hull, self.costs
+        on_positives = costs.tp * self.tp + costs.fn * (hull.positives - self.tp)
+        on_negatives = costs.fp * self.fp + costs.tn * (hull.negatives - self.fp)
+        return float(0 - (on_positives + on_negatives).sum() / hull.weight)
+
+    @property
+    def rates(self) -> Array:
+        """The share that each scenario acts on."""
+        return (self.tp + self.fp) / self.hull.weight
+
+
+def certain(hull: Hull, pricing: Pricing, values: Values) -> Scenarios:
+    """The one scenario of costs that are not random."""
+    costs = Costs(*np.array(pricing.expected(values))[:, None])
+    return Scenarios(hull, np.ones(1), costs, *hull.best(*costs.gains))
+
+
+def sampled(hull: Hull, pricing: Pricing, values: Values, grid: Grid) -> Scenarios:
+    """A scenario for each point of a grid."""
+    draws = {v.name: v.at(grid, axis, values) for axis, v in enumerate(pricing.variables)}
+    weights = grid.points()[1]
+    costs = Costs(*np.broadcast_arrays(*pricing.drawn({**values, **draws}), weights)[:4])
+    parts = Costs(*(cost * weights for cost in costs))
+    return Scenarios(hull, weights, parts, *hull.best(*costs.gains))
+
+
+def exact(hull: Hull, pricing: Pricing, values: Values) -> Scenarios:
+    """For polynomials in one variable: the stretches of it between changes of the best cut."""
+    costs = pricing.polynomials(values)
+    on_positive, on_negative = costs.gains
+    # The best cut changes where a gain changes sign, or where an edge of the hull breaks even.
+    balances = [[on_positive, on_negative], on_positive + hull.upper.prices[:, None] * on_negative]
+    if on_negative[0] > 0 or on_negative[1:].any():
+        balances.append(on_negative + hull.lower.prices[:, None] * on_positive)
+    roots = _roots(np.concatenate(balances))
+    changes = np.unique(np.append(roots[np.isfinite(roots)], 0))
+    reach = 1 + 2 * abs(changes).max()
+    ends = np.concatenate([[-reach], changes, [reach]])
+    orders = np.arange(len(on_positive))
+    inside = ((ends[1:] + ends[:-1]) / 2) ** orders[:, None]
+    ends[0], ends[-1] = -np.inf, np.inf
+    distribution = pricing.variables[0].distribution(values)
+    moments = np.diff([distribution.moment_below(int(order), ends) for order in orders])
+    best = hull.best(on_positive @ inside, on_negative @ inside)
+    return Scenarios(hull, moments[0], Costs(*np.array(costs) @ moments), *best)
+
+
+def _roots(polynomials: Array) -> Array:
+    """At least the real roots of each row. One too many only splits a stretch in two."""
+    if polynomials.shape[1] == 2:
+        return -polynomials[:, 0] / polynomials[:, 1]
+    return np.concatenate([polynomial.polyroots(row).real for row in polynomials])
