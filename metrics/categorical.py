@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from lightmeter.metrics import arrays, outcomes
+from lightmeter.metrics import outcomes
 from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.cell_metric import CellMetric, options

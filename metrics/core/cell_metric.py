@@ -25,7 +25,14 @@ Class = TypeVar("Class", bound=type)
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def options(cls: Class) -> Class:
     """Make a class's annotated attributes its options: set once, and shown by `repr`."""
+    # It is a dataclass only while it is built: Hydra takes one in a list or dict for a schema.
+    family: list[Any] = [cls, *(base for base in cls.__mro__[1:] if "option_fields" in vars(base))]
+    for base in family[1:]:
+        base.__dataclass_fields__ = base.option_fields
     dataclass(frozen=True, eq=False, repr=False)(cls)
+    for member in family:
+        member.option_fields = member.__dataclass_fields__
+        del member.__dataclass_fields__
     return cls
 
 
@@ -80,9 +87,7 @@ class CellMetric(Metric):
         self._set(**{option: int(value)})
 
     def _set_flag(self, option: str) -> None:
-        """Tidy a yes-or-no option: the text "false" would otherwise count as true."""
-        if isinstance(value := getattr(self, option), str):
-            self._set(**{option: naming.one_of(option, value, ("true", "false")) == "true"})
+        self._set(**{option: naming.flag(option, getattr(self, option))})
 
     @property
     def task_names(self) -> tuple[str, ...]:

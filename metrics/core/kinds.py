@@ -33,12 +33,14 @@ def stack_of(
         raise ValueError(f"Give some metrics, or a kind: {', '.join(KINDS)}.")
     shared = {name: value for name, value in (options or {}).items() if value is not None}
     if shared:
-        known = {name for cls in MetricRegistry.values() for name in cls.option_names() or shared}
+        known = {
+            name for cls in MetricRegistry.values() for name in naming.option_names(cls) or shared
+        }
         naming.refuse_unknown("A metric", shared, sorted(known))
 
     def chosen(name: str, own: Mapping[str, Any]) -> Any:
         full_name = prefix + name if prefix + name in MetricRegistry else name
-        taken = MetricRegistry[full_name].option_names()
+        taken = naming.option_names(MetricRegistry[full_name])
         inherited = {k: v for k, v in shared.items() if taken is None or k in taken}
         metric = MetricRegistry.create(full_name, **{**inherited, **own})
         if full_name != name:

@@ -1,13 +1,9 @@
 """What every metric is: a statistic and a formula."""
 
 import enum
-import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, is_dataclass
 from functools import cached_property
-from typing import Any, ClassVar
-
-from typing_extensions import Self
+from typing import Any, ClassVar, get_origin
 
 from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.head import Member
@@ -58,7 +54,7 @@ class Measure:
         return {name: value for name, value in vars(self).items() if name != "plan"}
 
 
-class Metric(Measure):
+class Metric(Measure, naming.Spellchecked):
     """The base of all metrics.
 
     A subclass with only `forward` is treated as a plain function: its running value is the mean of
@@ -73,19 +69,6 @@ class Metric(Measure):
     def __init_subclass__(cls) -> None:
         if "alias" not in vars(cls):
             cls.alias = naming.snake_case(cls.__name__)
-
-    def __new__(cls, *args: Any, **options: Any) -> Self:
-        if options and (known := cls.option_names()) is not None:
-            naming.refuse_unknown(cls.__name__, options, known)
-        return super().__new__(cls)
-
-    @classmethod
-    def option_names(cls) -> list[str] | None:
-        """The options of the class; None if it takes any."""
-        code = getattr(cls.__init__, "__code__", None)
-        if code is None or code.co_flags & inspect.CO_VARKEYWORDS:
-            return None if code else []
-        return list(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
 
     def forward(self, inputs: Any, targets: Any, **extras: Any) -> Any:
         """The value for one batch."""
@@ -114,7 +97,8 @@ class Metric(Measure):
         yield Member((), (), self)
 
     def __repr__(self) -> str:
-        options: Sequence[Any] = fields(self) if is_dataclass(self) else ()
+        fields = getattr(self, "option_fields", {}).values()
+        options = [field for field in fields if get_origin(field.type) is not ClassVar]
         shown = [
             f"{option.name}={getattr(self, option.name)!r}"
             for option in sorted(options, key=lambda option: bool(option.kw_only))

@@ -1,9 +1,12 @@
 """Names as users type them."""
 
 import difflib
+import inspect
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
+
+from typing_extensions import Self
 
 
 def snake_case(name: str) -> str:
@@ -39,6 +42,32 @@ def refuse_unknown(owner: str, options: Iterable[str], known: Collection[str]) -
     for option in options:
         if option not in known:
             raise TypeError(f"{owner} has no option {option!r}. {suggestion(option, known)}")
+
+
+def option_names(cls: type) -> list[str] | None:
+    """The options of a class; None if it takes any. One that passes them on lists its `OPTIONS`."""
+    if hasattr(cls, "OPTIONS"):
+        return list(cls.OPTIONS)
+    code = getattr(inspect.getattr_static(cls, "__init__"), "__code__", None)
+    if code is None or code.co_flags & inspect.CO_VARKEYWORDS:
+        return None if code else []
+    return list(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
+
+
+class Spellchecked:
+    """A base class that answers a misspelt option with the nearest right one."""
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        if options and (known := option_names(cls)) is not None:
+            refuse_unknown(cls.__name__, options, known)
+        return super().__new__(cls)
+
+
+def flag(option: str, value: Any) -> bool:
+    """A yes-or-no option. The text "false" would otherwise count as true."""
+    if isinstance(value, str):
+        return one_of(option, value, ("true", "false", "yes", "no")) in ("true", "yes")
+    return bool(value)
 
 
 def as_list(value: Any) -> list[Any]:

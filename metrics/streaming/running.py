@@ -10,7 +10,8 @@ import torch.distributed as dist
 from lightmeter.metrics import arrays
 from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.collections import as_measure
-from lightmeter.metrics.core.head import Path, States
+from lightmeter.metrics.core.head import Path, States, Summaries
+from lightmeter.metrics.core.metric import Metric
 from lightmeter.metrics.core.plan import Plan
 from lightmeter.metrics.reading.batch import given
 from lightmeter.metrics.streaming import scores
@@ -111,6 +112,15 @@ class Running:
             found.update(scores.scores(head, states, self.groups))
         return found
 
+    def summaries(self, *path: str) -> tuple[Metric, list[Any]]:
+        """The member at these keys, and on the host its census and summaries: none without rows."""
+        for head, states in zip(self.plan.heads, self._checked_on_host(True), strict=True):
+            for member, needs in zip(head.members, head.needs, strict=True):
+                if member.path == path:
+                    with arrays.quietly():
+                        return member.metric, Summaries(head, states)(needs) or []
+        raise KeyError(f"There is no member {path}, only {[m.path for m in self.plan.members]}.")
+
     def reset(self) -> None:
         """Forget everything."""
         for accumulator in self._accumulators:
@@ -136,9 +146,12 @@ class Running:
         twin._accumulators = [Accumulator(head) for head in self.plan.heads]
         return twin
 
-    def synced(self, group: dist.ProcessGroup | None = None) -> "Running":
-        """A new `Running` that has seen every rank's rows. All ranks must call this."""
-        return combined([self], group)[0]
+    def synced(self, group: dist.ProcessGroup | None = None, shard: int | None = None) -> "Running":
+        """A new `Running` that has seen every rank's rows. All ranks of `group` must call this.
+
+        Ranks that see the same rows, as in tensor parallelism, pass the same `shard`.
+        """
+        return combined([self], group, shard)[0]
 
     def state_dict(self) -> dict[str, Any]:
         """The state as versioned, plain data that `torch.load(weights_only=True)` accepts."""
@@ -176,17 +189,23 @@ class Running:
 
 
 def combined(
-    runnings: Sequence[Running], group: dist.ProcessGroup | None = None, local: bool = False
+    runnings: Sequence[Running],
+    group: dist.ProcessGroup | None = None,
+    shard: int | None = None,
+    local: bool = False,
 ) -> list[Running]:
-    """Copies on the host, holding the rows of every rank in `group`, or only this one's if `local`.
+    """Copies on the host that hold the rows of every rank in `group`, or this one's if `local`.
 
-    However many there are, this is one read from the device and one `all_gather_object`. Every
-    rank merges in the same order, so all end with the same values.
+    However many there are, this is one read from the device and one `all_gather_object`. Ranks
+    that give the same `shard` count once. All merge in the same order, so they end up equal.
     """
     shares = [_on_host(runnings)]
     if not local and dist.is_available() and dist.is_initialized():
-        own, shares = shares[0], [[]] * dist.get_world_size(group)
-        dist.all_gather_object(shares, own, group)
+        gathered: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(
+            gathered, (dist.get_rank() if shard is None else shard, *shares), group
+        )
+        shares = list(dict(gathered).values())
     copies = [running.fresh() for running in runnings]
     for share in shares:
         for twin, all_states in zip(copies, share, strict=True):
