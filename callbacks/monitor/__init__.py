@@ -1,0 +1,1 @@
+"""`MetricMonitor` and its parts."""

@@ -1,0 +1,80 @@
+"""A monitor's work during one pass of validation or testing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightmeter.callbacks import steps
+from lightmeter.callbacks.monitor import padding, publisher
+from lightmeter.callbacks.monitor.gauge import Gauge
+from lightmeter.callbacks.monitor.keys import Results
+from lightmeter.callbacks.monitor.meters import Meter, Ranks
+from lightmeter.callbacks.monitor.publisher import Publisher
+
+
+class Evaluation:
+    """A meter per dataloader. Ranks meet once, at the end, so their shares may differ in length."""
+
+    def __init__(self, trainer: Trainer, gauge: Gauge, stage: str) -> None:
+        self.gauge = gauge
+        self.stage = stage
+        loaders = trainer.test_dataloaders if stage == "test" else trainer.val_dataloaders
+        counts = trainer.num_test_batches if stage == "test" else trainer.num_val_batches
+        self.loaders = dict(_named(loaders, len(counts)))
+        self.meters: list[Meter] = [gauge.empty.fresh() for _ in self.loaders]
+        self._in_order = list(self.loaders.values())
+        self._is_shared = trainer.world_size > 1
+        self._is_one_stream = len(self.loaders) == 1
+
+    def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
+        """Take in a batch. `loader` is None when there is one, or they are read side by side."""
+        self._is_one_stream |= loader is None
+        if outputs is None and self.gauge.reader.needs_outputs:
+            return
+        if self._is_shared and padding.is_only_padding(self._in_order[loader or 0], batch_idx):
+            return
+        self.meters[loader or 0].update(self.gauge.read(self.stage, outputs, batch))
+
+    def close(self, trainer: Trainer, ranks: Ranks) -> list[Results]:
+        """The results of all ranks. A sanity check has none, but its wrong values raise."""
+        meters = ranks.gather(self.meters)
+        if all(meter.is_empty for meter in meters):
+            raise self.gauge.nothing_returned(self.stage)
+        if trainer.sanity_checking:
+            for meter in meters:
+                meter.metrics.values()
+            return []
+        return [
+            self.gauge.results(meter, self.stage, None if self._is_one_stream else name)
+            for name, meter in zip(self.loaders, meters, strict=True)
+            if not meter.is_empty
+        ]
+
+
+def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch: bool) -> None:
+    """Give the loggers the values of a pass, once the module has logged its own."""
+    headlines = poster.ours(trainer, {k: v for each in results for k, v in each.headlines.items()})
+    values = poster.ours(trainer, {k: v for each in results for k, v in each.breakdowns.items()})
+    step = trainer.current_epoch if by_epoch else steps.logger_step(trainer)
+    if trainer.state.fn == TrainerFn.FITTING:
+        values = headlines | values
+    else:  # A value called "step" tells Lightning where to put the others.
+        publisher.log_as_result(
+            trainer.lightning_module, headlines | ({"step": step} if by_epoch else {})
+        )
+    publisher.write(trainer, values, step)
+
+
+def _named(loaders: Any, count: int, stem: str = "") -> Iterator[tuple[str, Any]]:
+    """Each loader, under its key or else its position."""
+    if not isinstance(loaders, Mapping | list | tuple) or (count == 1 and len(loaders) != 1):
+        yield stem or "0", loaders
+        return
+    for name, loader in loaders.items() if isinstance(loaders, Mapping) else enumerate(loaders):
+        own = f"{stem}/{name}" if stem else str(name)
+        if len(loaders) == count or not isinstance(loader, Mapping | list | tuple):
+            yield own, loader
+        else:
+            yield from _named(loader, 0, own)

@@ -1,0 +1,71 @@
+"""What a monitor measures, and what it calls the values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightmeter.callbacks.monitor import keys
+from lightmeter.callbacks.monitor.meters import Meter
+from lightmeter.callbacks.monitor.pairings import Key
+from lightmeter.callbacks.monitor.step_reader import Step, StepReader, shifted
+from lightmeter.callbacks.monitor.units import Units
+from lightmeter.metrics import Direction, MetricStack, MultiHeadMetric, Running
+from lightmeter.metrics.core.head import Path
+
+
+@dataclass
+class Gauge:
+    """The part of a monitor that is the same in every loop."""
+
+    stacks: dict[Path, MetricStack]
+    groups: Any
+    classes: Mapping[Path, Sequence[str]]
+    prefix: str
+    paths: Mapping[str, Any]
+    shift: int
+    units: dict[str, Units] = field(default_factory=dict)  # by stage
+
+    def __post_init__(self) -> None:
+        self.heads = [route[0] for route in self.stacks if route]
+        by_head = {route[0]: stack for route, stack in self.stacks.items() if route}
+        measure = MultiHeadMetric(**by_head) if by_head else self.stacks[()]
+        self.empty = Meter(Running(measure, self.groups))
+        plan = self.empty.metrics.plan
+        self.reader = StepReader(self.paths, self.heads, plan)
+        self._directions = {"/".join(path): metric.direction for _, path, metric in plan.members}
+        if "loss" in self._directions:
+            raise ValueError("The key 'loss' is the step's own. Give that metric another name.")
+        self._directions["loss"] = Direction.MINIMIZE
+
+    def read(self, stage: str, outputs: Any, batch: Any) -> Step:
+        """A step's values, ready for a meter."""
+        step = self.reader.read(outputs, batch, HOOKS[stage])
+        if self.shift:
+            step = shifted(step, self.shift)
+        return self.units[stage].restore(step) if stage in self.units else step
+
+    def results(self, meter: Meter, stage: str, loader: str | None = None) -> keys.Results:
+        """An epoch's values under their keys."""
+        stem = f"{self.prefix}{stage}/" + ("" if loader is None else f"{loader}/")
+        return keys.epoch_results(meter, stage, stem, self.classes)
+
+    def nothing_returned(self, stage: str) -> ValueError:
+        """The error for an epoch in which every step returned None."""
+        hook = HOOKS[stage]
+        return ValueError(f"{hook} returned None for every batch. {self.reader.advice(hook)}")
+
+    def look_up(self, key: str) -> Key | None:
+        """What a key is, if it is a headline of this monitor's."""
+        stage, _, name = key.removeprefix(self.prefix).partition("/")
+        if not key.startswith(self.prefix) or stage not in HOOKS:
+            return None
+        is_step = stage == "train" and name.endswith("_step")
+        name = name.removesuffix("_step") if is_step else name
+        without_loader = name if stage == "train" else name.partition("/")[2]
+        for candidate in (name, without_loader):
+            if candidate in self._directions:
+                return Key(stage, is_step, self._directions[candidate])
+        return None
+
+
+HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}

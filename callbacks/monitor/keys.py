@@ -1,0 +1,93 @@
+"""The keys that values are logged under."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightmeter.callbacks.monitor.meters import Meter
+from lightmeter.metrics import Direction, Score
+from lightmeter.metrics.core.head import Path
+
+MAX_UNNAMED_CLASSES = 100
+
+
+@dataclass
+class Results:
+    """One epoch of one stage and dataloader, over all ranks."""
+
+    stage: str
+    stem: str  # what its keys start with, such as "val/" or "ema/val/noisy/"
+    meter: Meter
+    scores: dict[Path, Score]
+    headlines: dict[str, float] = field(default_factory=dict)
+    breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only
+
+
+def step_values(meter: Meter, stem: str) -> dict[str, float]:
+    """The values of a window of training batches."""
+    values = _loss(meter, stem + "loss_step")
+    if not meter.metrics.is_empty:
+        for path, value in meter.metrics.values().items():
+            for key, number in _scalars(stem + "/".join(path), value):
+                values[key + "_step"] = number
+    return values
+
+
+def epoch_results(
+    meter: Meter, stage: str, stem: str, classes: Mapping[Path, Sequence[str]]
+) -> Results:
+    """An epoch's values and their parts. `classes` has the class names of each head."""
+    results = Results(stage, stem, meter, meter.metrics.scores(), _loss(meter, stem + "loss"))
+    for route, path, _ in meter.metrics.plan.members:
+        score, key = results.scores[path], stem + "/".join(path)
+        results.headlines.update(_scalars(key, score.value))
+        results.breakdowns.update(_parts(key, score, classes.get(route)))
+        support = stem + "/".join([*route, "support"])
+        if score.support is not None:
+            results.breakdowns.setdefault(support, score.support)
+        for kind, parts in (("task", score.support_by_task), ("group", score.support_by_group)):
+            results.breakdowns.update(_scalars(f"{support}_by_{kind}", parts))
+    return results
+
+
+def class_names(score: Score, names: Sequence[str] | None) -> Sequence[str]:
+    """The names of a score's classes: those given, or else their numbers."""
+    count = len(score.by_class)
+    if names and count and len(names) != count:
+        raise ValueError(f"`classes` has {len(names)} names, but the model scores {count} classes.")
+    return names or [str(number) for number in range(count)]
+
+
+def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tuple[str, float]]:
+    if score.by_class and (classes or len(score.by_class) <= MAX_UNNAMED_CLASSES):
+        named = dict(zip(class_names(score, classes), score.by_class, strict=True))
+        yield from _scalars(f"{key}_by_class", named)
+    yield from _scalars(f"{key}_by_task", score.by_task)
+    yield from _scalars(f"{key}_by_group", score.by_group)
+    if score.metric.is_count:
+        return
+    for kind, parts in (("classes", score.by_class), ("tasks", score.by_task.values())):
+        if (scored := sum(not math.isnan(part) for part in parts)) < len(parts):
+            yield f"{key}_scored_{kind}", float(scored)
+    if score.by_group and score.metric.direction:
+        worst = min if score.metric.direction is Direction.MAXIMIZE else max
+        defined = (value for value in score.by_group.values() if not math.isnan(value))
+        yield f"{key}_worst_group", worst(defined, default=math.nan)
+
+
+def _loss(meter: Meter, key: str) -> dict[str, float]:
+    return {} if meter.loss.is_empty else {key: meter.loss.values()[()]}
+
+
+def _scalars(key: str, value: Any) -> Iterator[tuple[str, float]]:
+    """The numbers in a value. A matrix is for reports, not for charts."""
+    if isinstance(value, float | int):
+        yield key, float(value)
+    elif isinstance(value, Mapping):
+        for name, part in value.items():
+            yield from _scalars(f"{key}/{name}", part)
+    elif isinstance(value, list) and len(value) <= MAX_UNNAMED_CLASSES:
+        yield from (
+            (f"{key}/{at}", part) for at, part in enumerate(value) if isinstance(part, float)
+        )

@@ -1,0 +1,26 @@
+"""How other callbacks build on a monitor, wherever they stand in the list."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lightning.pytorch import Callback, Trainer
+
+from lightmeter.callbacks.monitor.keys import Results
+
+if TYPE_CHECKING:
+    from lightmeter.callbacks.monitor.monitor import MetricMonitor
+
+
+class Listener(Callback):
+    """A callback that monitors call, on every rank, before anything is checkpointed."""
+
+    def on_results(
+        self, trainer: Trainer, monitor: "MetricMonitor", results: Sequence[Results]
+    ) -> None:
+        """An epoch has ended, with one of `results` per dataloader."""
+
+
+def listeners(trainer: Trainer) -> list[Listener]:
+    """The trainer's listeners."""
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    return [callback for callback in callbacks if isinstance(callback, Listener)]

@@ -1,0 +1,178 @@
+"""The running state of a stage: its metrics and its loss."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightmeter.callbacks.monitor.step_reader import Step
+from lightmeter.metrics import RegressionMetric, Running, arrays
+from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.statistics import Mean, Statistic
+from lightmeter.metrics.streaming.running import combined
+
+_LOSSES_AT_ONCE = 1024
+
+
+class MeanLoss(RegressionMetric):
+    """The weighted mean of the inputs."""
+
+    def statistic(self) -> Statistic:
+        return Mean(self.reader, _inputs)
+
+
+def _inputs(cells: Cells) -> arrays.Array:
+    return cells.inputs
+
+
+class Meter:
+    """The metrics and the loss of some batches."""
+
+    def __init__(self, metrics: Running, loss: Running | None = None) -> None:
+        self.metrics = metrics
+        self._loss = Running(MeanLoss()) if loss is None else loss
+        self._losses: list[Tensor] = []
+        self._weights: list[Any] = []
+
+    def update(self, step: Step, loss_is_ours: bool = False) -> None:
+        """Take in a step. Unless `loss_is_ours`, the caller may reuse the loss's tensor."""
+        if step.preds is not None and step.targets is not None:
+            self.metrics.update(step.preds, step.targets, **step.extras)
+        if (loss := step.loss) is not None:
+            self._losses.append(loss if loss_is_ours else _scalar_copy(loss))
+            weight = step.loss_weight
+            self._weights.append(_scalar_copy(weight) if isinstance(weight, Tensor) else weight)
+            if len(self._losses) == _LOSSES_AT_ONCE:
+                self._fold_losses()
+
+    @property
+    def loss(self) -> Running:
+        """The weighted mean of the steps' losses."""
+        if self._losses:
+            self._fold_losses()
+        return self._loss
+
+    def _fold_losses(self) -> None:
+        losses, weights = torch.stack(self._losses).reshape(-1), self._weights
+        if any(isinstance(weight, Tensor) for weight in weights):
+            stacked = torch.stack([arrays.as_tensor(w, losses.device) for w in weights])
+        else:
+            stacked = arrays.as_tensor(weights, losses.device)
+        self._loss.update(losses, torch.zeros_like(losses), sample_weight=stacked)
+        self._losses, self._weights = [], []
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has seen nothing."""
+        return self.metrics.is_empty and self.loss.is_empty
+
+    def fresh(self) -> "Meter":
+        """An empty meter of the same metrics."""
+        return Meter(self.metrics.fresh(), self._loss.fresh())
+
+    def merge(self, other: "Meter") -> None:
+        """Take in what another has seen."""
+        self.metrics.merge(other.metrics)
+        self._loss.merge(other.loss)
+
+    def reset(self) -> None:
+        """Forget everything."""
+        self.metrics.reset()
+        self.loss.reset()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as plain data."""
+        return {"metrics": self.metrics.state_dict(), "loss": self.loss.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the state."""
+        self.metrics.load_state_dict(state["metrics"])
+        self.loss.load_state_dict(state["loss"])
+
+
+def _scalar_copy(value: Any) -> Tensor:
+    tensor = arrays.as_tensor(value).detach()
+    return arrays.at_least_float32(tensor).mean() if tensor.is_floating_point() else tensor.sum()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Who shares the data. Ranks of one `shard` see the same rows, as in tensor parallelism."""
+
+    shard: int | None = None  # None: there is one process
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> "Ranks":
+        """The trainer's."""
+        if trainer.world_size == 1:
+            return cls()
+        if not dist.is_initialized():
+            raise RuntimeError(
+                f"MetricMonitor combines ranks through torch.distributed, which "
+                f"{type(trainer.strategy).__name__} has not started. Use one device, or ddp."
+            )
+        return cls((trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
+
+    def gather(self, meters: Sequence[Meter]) -> list[Meter]:
+        """Copies on the host that hold every rank's rows."""
+        runnings = [running for meter in meters for running in (meter.metrics, meter.loss)]
+        copies = combined(runnings, shard=self.shard, local=self.shard is None)
+        return [Meter(*copies[at : at + 2]) for at in range(0, len(copies), 2)]
+
+
+class TrainingMeters:
+    """Batches go to `live`, on their device, and from there once to both `window` and `epoch`.
+
+    Those two hold the rows of all ranks, so any number of ranks can resume from them.
+    """
+
+    def __init__(self, empty: Meter) -> None:
+        self.live, self.window, self.epoch = empty.fresh(), empty.fresh(), empty.fresh()
+        self.next_batch = 0
+        self.is_whole = True  # whether `epoch` has seen every batch so far
+        self.has_news = False  # the same on all ranks, unlike whether `live` is empty
+
+    def begin_batch(self, batch_idx: int, ranks: Ranks) -> None:
+        """Follow the batch numbers, since a resumed run may skip any epoch hook."""
+        if batch_idx != self.next_batch:
+            self.collect(ranks)
+            self.end_epoch()
+            self.is_whole = batch_idx == 0
+        self.next_batch, self.has_news = batch_idx + 1, True
+
+    def collect(self, ranks: Ranks) -> None:
+        """Move every rank's live rows on. All ranks must call this."""
+        if self.has_news:
+            (news,) = ranks.gather([self.live])
+            self.live.reset()
+            self.has_news = False
+            self.epoch.merge(news)
+            if self.window.is_empty:
+                self.window = news
+            else:
+                self.window.merge(news)
+
+    def end_epoch(self) -> None:
+        """Start the next epoch's state."""
+        self.epoch, self.next_batch, self.is_whole = self.epoch.fresh(), 0, True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The collected state, as plain data."""
+        return {
+            "window": self.window.state_dict(),
+            "epoch": self.epoch.state_dict(),
+            "next_batch": self.next_batch,
+            "is_whole": self.is_whole and not self.has_news,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the state."""
+        self.live.reset()
+        self.window.load_state_dict(state["window"])
+        self.epoch.load_state_dict(state["epoch"])
+        self.next_batch, self.is_whole = state["next_batch"], state["is_whole"]
+        self.has_news = False

@@ -1,0 +1,92 @@
+"""Keeps out of evaluation the rows that a distributed sampler repeats to even out the ranks.
+
+Masking such a row would fix metrics, but not a batch's mean loss, nor rows flattened to tokens.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, cast
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, DistributedSampler
+
+
+class UnpaddedBatches:
+    """A rank's batches without its repeated row.
+
+    All ranks must run as many batches, so a row that is alone stays, in the batch `ignored`.
+    """
+
+    def __init__(self, batches: Any, sampler: DistributedSampler[Any]) -> None:
+        self.batches = batches
+        self.sampler = sampler
+        self.ignored: int | None = None
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        batches = [list(batch) for batch in self.batches]
+        (repeated,) = deque(self.sampler, maxlen=1)
+        at = next((at for at in reversed(range(len(batches))) if repeated in batches[at]), None)
+        self.ignored = at if at is not None and len(batches[at]) == 1 else None
+        if at is not None and self.ignored is None:
+            batches[at].remove(repeated)
+        return iter(batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "batches"), name)
+
+
+class Unpadding:
+    """Stands in for `Strategy.process_dataloader`, the last to see a loader before it is read."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.process: Callable[[Any], Any] = trainer.strategy.process_dataloader
+
+    def __call__(self, loader: Any) -> Any:
+        evaluating = self.trainer.evaluating or self.trainer.sanity_checking
+        sampler = _padded_sampler(loader) if evaluating else None
+        if (
+            sampler
+            and loader.batch_sampler
+            and not isinstance(loader.batch_sampler, UnpaddedBatches)
+        ):
+            loader = copy.copy(loader)
+            vars(loader).update(
+                batch_sampler=UnpaddedBatches(loader.batch_sampler, sampler), _iterator=None
+            )
+        return self.process(loader)
+
+
+def start_unpadding(trainer: Trainer) -> None:
+    """Have the trainer's evaluation loaders leave out repeated rows."""
+    if trainer.world_size > 1 and not isinstance(trainer.strategy.process_dataloader, Unpadding):
+        vars(trainer.strategy)["process_dataloader"] = Unpadding(trainer)
+
+
+def stop_unpadding(trainer: Trainer) -> None:
+    """Leave the strategy as it was."""
+    if isinstance(trainer.strategy.process_dataloader, Unpadding):
+        del vars(trainer.strategy)["process_dataloader"]
+
+
+def is_only_padding(loader: Any, batch_idx: int) -> bool:
+    """Whether a batch of this loader holds nothing but a repeated row."""
+    batches = getattr(loader, "batch_sampler", None)
+    if isinstance(batches, UnpaddedBatches):
+        return batch_idx == batches.ignored
+    return batches is None and bool(_padded_sampler(loader)) and batch_idx == len(loader) - 1
+
+
+def _padded_sampler(loader: Any) -> DistributedSampler[Any] | None:
+    """The loader's distributed sampler, if this rank's last row is a repeat."""
+    if not isinstance(loader, DataLoader):
+        return None
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if not isinstance(sampler, DistributedSampler) or len(sampler) != sampler.num_samples:
+        return None
+    last = sampler.rank + (sampler.num_samples - 1) * sampler.num_replicas
+    return sampler if last >= len(cast(Sized, sampler.dataset)) else None

@@ -1,0 +1,103 @@
+"""Refuses checkpointing, early stopping and schedules that would misread one of the monitor's keys.
+
+Lightning keeps when these callbacks act in private attributes; they are read only here.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+from lightmeter.callbacks.steps import logging_interval
+from lightmeter.metrics import Direction
+
+
+class Key(NamedTuple):
+    """What is known of a key before it has a value."""
+
+    stage: str
+    is_step: bool
+    direction: Direction | None
+
+
+def check_modes(trainer: Trainer, look_up: Callable[[str], Key | None]) -> None:
+    """Raise if anything would look for the worst value of a key."""
+    watchers: list[tuple[Any, str | None]] = [(each, each.monitor) for each in _watchers(trainer)]
+    watchers += [
+        (c.scheduler, c.monitor) for c in trainer.lr_scheduler_configs if c.reduce_on_plateau
+    ]
+    for watcher, name in watchers:
+        key = look_up(name) if name else None
+        if (
+            key
+            and key.direction
+            and getattr(watcher, "mode", None) not in (None, key.direction.value)
+        ):
+            better = "higher" if key.direction is Direction.MAXIMIZE else "lower"
+            raise ValueError(
+                f"{type(watcher).__name__} has mode={watcher.mode!r}, but {better} is better for "
+                f"{name!r}. Set mode={key.direction.value!r}."
+            )
+
+
+def check_timing(trainer: Trainer, look_up: Callable[[str], Key | None], stage: str) -> None:
+    """Raise if weights would be judged by a value of `stage` that was computed for older ones."""
+    for watcher in _watchers(trainer):
+        key = look_up(watcher.monitor) if watcher.monitor else None
+        if key and key.stage == stage and (cure := _cure_for_staleness(trainer, watcher, key)):
+            raise ValueError(
+                f"{type(watcher).__name__} would judge the weights by an earlier value of "
+                f"{watcher.monitor!r}, since it acts when there is no new one. {cure}"
+            )
+
+
+def watched_keys(trainer: Trainer) -> list[str]:
+    """The keys that checkpointing and early stopping read."""
+    return [watcher.monitor for watcher in _watchers(trainer) if watcher.monitor]
+
+
+def excuse_repeated_check(trainer: Trainer, keys: Collection[str]) -> None:
+    """A resumed run may end its epoch a second time. That must cost no patience."""
+    for watcher in trainer.early_stopping_callbacks:
+        if watcher.monitor in keys and watcher._check_on_train_epoch_end:
+            watcher.wait_count -= 1
+
+
+def _watchers(trainer: Trainer) -> Iterator[ModelCheckpoint | EarlyStopping]:
+    yield from trainer.early_stopping_callbacks
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint):
+            yield callback
+
+
+def _cure_for_staleness(
+    trainer: Trainer, watcher: ModelCheckpoint | EarlyStopping, key: Key
+) -> str | None:
+    if isinstance(watcher, EarlyStopping):
+        option, at_epoch_end, epochs = (
+            "check_on_train_epoch_end",
+            watcher._check_on_train_epoch_end,
+            1,
+        )
+    else:
+        option, at_epoch_end = "save_on_train_epoch_end", watcher._save_on_train_epoch_end
+        steps, epochs = watcher._every_n_train_steps, watcher._every_n_epochs
+        if watcher.save_top_k in (0, -1):  # Nothing is ranked.
+            return None
+        if key.is_step:
+            in_step = not steps or steps % max(logging_interval(trainer), 1) == 0
+            return None if in_step else "Make every_n_train_steps a multiple of log_every_n_steps."
+        if steps or watcher._train_time_interval:
+            return (
+                "Remove its every_n_train_steps or train_time_interval. To rank every N steps, "
+                "use Trainer(val_check_interval=N) and a validation key: it then saves after "
+                "each validation."
+            )
+    interval, every = trainer.val_check_interval, trainer.check_val_every_n_epoch
+    if key.stage == "val" and at_epoch_end:
+        ends_with_validation = every and epochs % every == 0 and interval == 1
+        return None if ends_with_validation else f"Set {option}=False."
+    if key.stage == "train" and not key.is_step and not at_epoch_end and interval != 1:
+        return f"Set {option}=True."
+    return None

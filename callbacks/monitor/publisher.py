@@ -1,0 +1,78 @@
+"""Hands values to Lightning's callbacks, progress bar and loggers, except the module's own keys."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+
+
+class Publisher:
+    """`shown` has the patterns of the keys for the progress bar."""
+
+    def __init__(self, shown: Sequence[str] = ()) -> None:
+        self.theirs: set[str] = set()  # keys that the module logs itself
+        self.latest: dict[str, float] = {}
+        self._shown = shown
+        self._is_shown: dict[str, bool] = {}
+        self._posted: dict[str, Tensor] = {}
+
+    def post(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
+        """Put values where callbacks and the progress bar read them; return those that are ours."""
+        values = self.ours(trainer, values)
+        tensors = torch.tensor(list(values.values()), dtype=torch.float64).unbind()
+        posted = dict(zip(values, tensors, strict=True))
+        self._posted.update(posted)
+        self.latest.update(values)
+        trainer.callback_metrics.update(posted)
+        trainer.progress_bar_metrics.update({k: v for k, v in values.items() if self._shows(k)})
+        return values
+
+    def ours(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
+        """The values whose keys the module has not logged."""
+        self.notice(trainer, values)
+        return {key: value for key, value in values.items() if key not in self.theirs}
+
+    def notice(self, trainer: Trainer, keys: Collection[str]) -> None:
+        """Remember which of these keys hold a value that is not from here."""
+        read, logged = trainer.callback_metrics, trainer.logged_metrics
+        for key in keys:
+            if key in logged or (key in read and read[key] is not self._posted.get(key)):
+                self.theirs.add(key)
+                self.latest.pop(key, None)
+
+    def _shows(self, key: str) -> bool:
+        if key not in self._is_shown:
+            self._is_shown[key] = any(fnmatchcase(key, pattern) for pattern in self._shown)
+        return self._is_shown[key]
+
+
+def write(trainer: Trainer, values: dict[str, float], step: int) -> None:
+    """Give values to every logger."""
+    if values:
+        for logger in trainer.loggers:
+            logger.log_metrics(values, step)
+
+
+def log_as_result(module: LightningModule, values: Mapping[str, float]) -> None:
+    """Log through the module: `validate` and `test` return nothing else."""
+    for key, value in values.items():
+        # The values are global already. These two flags together start no collective, and spare
+        # the warning that one is missing.
+        module.log(key, value, batch_size=1, sync_dist=True, rank_zero_only=True)
+
+
+def after_module_hook(module: LightningModule, hook: str, action: Callable[[], None]) -> None:
+    """Run `action` once, after the module's own hook: callbacks go first, but it may log a key."""
+    original, was_set = getattr(module, hook), hook in vars(module)
+
+    def once() -> None:
+        if was_set:
+            setattr(module, hook, original)
+        else:
+            delattr(module, hook)
+        original()
+        action()
+
+    setattr(module, hook, once)

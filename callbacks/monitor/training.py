@@ -1,0 +1,108 @@
+"""A monitor's work during training."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightmeter.callbacks import steps
+from lightmeter.callbacks.monitor import keys, publisher
+from lightmeter.callbacks.monitor.gauge import Gauge
+from lightmeter.callbacks.monitor.meters import Ranks, TrainingMeters
+from lightmeter.callbacks.monitor.publisher import Publisher
+
+
+class Training:
+    """Logs step values at Lightning's logging points, and epoch values on the last batch.
+
+    Any later, and callbacks that act after validation would read the epoch before.
+    """
+
+    def __init__(self, gauge: Gauge, poster: Publisher, by_epoch: bool) -> None:
+        self.gauge = gauge
+        self.publisher = poster
+        self.by_epoch = by_epoch
+        self.ranks = Ranks()
+        self.meters = TrainingMeters(gauge.empty)
+        self.accumulation = 1
+        # Until an epoch has ended, it is not known which epoch keys the module logs itself.
+        self._knows_their_keys = False
+        self._unwritten: list[tuple[dict[str, float], int]] = []
+        self._is_published = True
+
+    def take(
+        self, trainer: Trainer, automatic: bool, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        """Take in a batch, and log step values if it is time."""
+        meters, gauge = self.meters, self.gauge
+        meters.begin_batch(batch_idx, self.ranks)
+        self._is_published = False
+        skipped = outputs is None or (type(outputs) is dict and not outputs)
+        if not skipped or not (automatic or gauge.reader.needs_outputs):
+            step = gauge.read("train", outputs, batch)
+            # Lightning hands over its own copy of the loss, divided for accumulation.
+            is_lightnings = automatic and step.loss is outputs["loss"]
+            if is_lightnings and self.accumulation != 1:
+                step = step._replace(loss=step.loss * self.accumulation)
+            meters.live.update(step, is_lightnings and not step.loss.ndim)
+        if steps.is_logging_point(trainer, batch_idx):
+            meters.collect(self.ranks)
+            values = keys.step_values(meters.window, self.gauge.prefix + "train/")
+            meters.window.reset()
+            publisher.write(
+                trainer, self.publisher.post(trainer, values), steps.logger_step(trainer)
+            )
+
+    def close_epoch(self, trainer: Trainer, step: int, is_over: bool) -> keys.Results | None:
+        """Publish the epoch, once. Unless it `is_over`, a resumed run may add to it."""
+        if self._is_published:
+            return None
+        self._is_published = True
+        meters = self.meters
+        meters.collect(self.ranks)
+        epoch, is_whole = meters.epoch, meters.is_whole
+        if is_over:
+            meters.end_epoch()
+        if not is_whole:
+            warnings.warn(
+                f"Epoch {trainer.current_epoch} has no training values: the checkpoint did not "
+                "hold the state of its earlier batches.",
+                stacklevel=1,
+            )
+            return None
+        if epoch.is_empty:
+            raise self.gauge.nothing_returned("train")
+        results = self.gauge.results(epoch, "train")
+        values = self.publisher.post(trainer, results.headlines) | results.breakdowns
+        if not self.by_epoch and not self.gauge.prefix:
+            publisher.write(
+                trainer, self.publisher.ours(trainer, {"epoch": trainer.current_epoch}), step
+            )
+        self._unwritten.append((values, trainer.current_epoch if self.by_epoch else step))
+        if self._knows_their_keys:
+            self.write_epochs(trainer)
+        return results
+
+    def write_epochs(self, trainer: Trainer) -> None:
+        """Give the loggers the epoch values that were held back."""
+        for values, step in self._unwritten:
+            publisher.write(trainer, self.publisher.ours(trainer, values), step)
+            self._knows_their_keys = True
+        self._unwritten = []
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as plain data."""
+        return {
+            **self.meters.state_dict(),
+            "knows_their_keys": self._knows_their_keys,
+            "unwritten": list(self._unwritten),
+            "is_published": self._is_published,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the state."""
+        self.meters.load_state_dict(state)
+        self._knows_their_keys = state["knows_their_keys"]
+        self._unwritten = list(state["unwritten"])
+        self._is_published = state["is_published"]

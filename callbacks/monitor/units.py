@@ -1,0 +1,79 @@
+"""Standardised predictions and targets, back in the targets' own units."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from lightmeter.callbacks.monitor.sources import NotFound, follow
+from lightmeter.callbacks.monitor.step_reader import Step
+from lightmeter.metrics import arrays
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.reading.shapes import trimmed
+
+
+class Units:
+    """`value * scale + mean`. Each is a number, one per column, or a path; with heads, by head.
+
+    A path starts at `datamodule` or `module`, and is read as each stage begins.
+    """
+
+    def __init__(self, mean: Any, scale: Any, heads: Sequence[str]) -> None:
+        given = {"target_mean": mean, "target_scale": scale}
+        for option, value in given.items():
+            if value is not None and isinstance(value, Mapping) != bool(heads):
+                raise ValueError(
+                    f"{option} must be a mapping by head if, and only if, there are heads."
+                )
+            naming.refuse_unknown(f"`{option}`, by head,", value if heads and value else (), heads)
+        if heads:
+            mean, scale = mean or {}, scale or {}
+            self._given = {head: (mean.get(head), scale.get(head)) for head in {*mean, *scale}}
+        else:
+            self._given = {None: (mean, scale)}
+        self._found: dict[str | None, tuple[Tensor, Tensor]] = {}
+
+    def look_up(self, trainer: Trainer) -> None:
+        """Read the means and scales, and put them on the training device."""
+        roots = {
+            "datamodule": getattr(trainer, "datamodule", None),
+            "module": trainer.lightning_module,
+        }
+
+        def find(value: Any, default: float) -> Tensor:
+            if isinstance(value, str) and value.partition(".")[0] in roots:
+                root, *keys = value.split(".")
+                try:
+                    value = follow(roots[root], keys, root)
+                except NotFound as error:
+                    raise ValueError(f"Cannot find the targets' mean or scale: {error}") from None
+            numbers = np.array(naming.as_list(default if value is None else value), dtype=float)
+            return arrays.as_tensor(numbers.ravel(), trainer.strategy.root_device)
+
+        self._found = {head: (find(m, 0), find(s, 1)) for head, (m, s) in self._given.items()}
+
+    def restore(self, step: Step) -> Step:
+        """The step, in the targets' own units."""
+        if None in self._found:
+            return step._replace(
+                preds=self._of(None, step.preds), targets=self._of(None, step.targets)
+            )
+        return step._replace(
+            preds={head: self._of(head, own) for head, own in step.preds.items()},
+            targets={head: self._of(head, own) for head, own in step.targets.items()},
+        )
+
+    def _of(self, head: str | None, values: Any) -> Any:
+        if values is None or head not in self._found:
+            return values
+        mean, scale = self._found[head]
+        values = arrays.as_tensor(values, mean.device).detach()
+        shape = trimmed(values.shape)
+        if not {len(mean), len(scale)} <= {1, shape[-1] if len(shape) > 1 else 1}:
+            raise ValueError(
+                f"There are {len(mean)} target means and {len(scale)} scales, for values of shape "
+                f"{tuple(values.shape)}. Give one of each, or one per column."
+            )
+        return mean.addcmul(values.reshape(shape), scale)
