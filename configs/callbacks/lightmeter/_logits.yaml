@@ -1,0 +1,9 @@
+# What the classification presets share: how they read scores, and which labels are padding.
+defaults:
+  - /callbacks/lightmeter/_monitor@_here_
+  - _self_
+
+metrics:
+  options:
+    from_logits: true
+    mask_target: [-1, -100]

@@ -1,0 +1,22 @@
+# What all presets share. Every option is listed, so that an override needs no `+`.
+metrics:
+  _target_: lightmeter.callbacks.MetricMonitor
+  kind: null
+  metrics: null # the kind's defaults; a list replaces them
+  options:
+    tasks: null
+    task_weights: null
+  preds: preds
+  targets: targets
+  extras: null
+  classes: null
+  groups: null
+  target_mean: null
+  target_scale: null
+  scaled_stages: [train, val, test]
+  shift: 0
+  stages: [train, val, test]
+  prefix: ""
+  prog_bar: [train/loss_step, val/loss]
+  x_axis: step
+  drop_padding: true

@@ -1,0 +1,9 @@
+# A logit per label. All labels are pooled unless options.tasks names or counts them.
+defaults:
+  - /callbacks/lightmeter/_logits@_here_
+  - _self_
+
+metrics:
+  kind: multilabel
+  options:
+    threshold: 0.5

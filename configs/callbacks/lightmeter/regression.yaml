@@ -1,0 +1,7 @@
+# One real prediction per row. A NaN target is missing.
+defaults:
+  - /callbacks/lightmeter/_monitor@_here_
+  - _self_
+
+metrics:
+  kind: regression

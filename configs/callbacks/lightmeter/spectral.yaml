@@ -1,0 +1,7 @@
+# A spectrum per row. A NaN bin is missing.
+defaults:
+  - /callbacks/lightmeter/_monitor@_here_
+  - _self_
+
+metrics:
+  kind: spectral

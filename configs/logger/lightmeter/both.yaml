@@ -1,0 +1,3 @@
+defaults:
+  - /logger/lightmeter/mlflow@_here_
+  - /logger/lightmeter/tensorboard@_here_

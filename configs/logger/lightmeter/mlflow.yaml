@@ -1,0 +1,10 @@
+mlflow:
+  _target_: lightmeter.loggers.MLflowLogger
+  experiment_name: lightning_logs
+  run_name: null
+  tracking_uri: null # MLFLOW_TRACKING_URI, else mlflow.db where the command was started
+  save_dir: logs/mlflow
+  tags: null
+  log_model: false
+  offline: false
+  resume: true

@@ -1,0 +1,1 @@
+"""The primary config of `lightmeter train`, kept off other apps' search paths."""

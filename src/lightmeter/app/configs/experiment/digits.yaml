@@ -1,0 +1,18 @@
+# @package _global_
+defaults:
+  - override /callbacks: lightmeter/multihead
+
+name: digits
+
+model:
+  _target_: lightmeter.examples.digits.DigitsModel
+  hidden: 64
+  lr: 0.003
+data:
+  _target_: lightmeter.examples.digits.DigitsData
+  batch_size: 32
+
+callbacks:
+  metrics:
+    kind: {digit: multiclass, odd: binary}
+    prog_bar: [train/loss_step, val/digit/accuracy]

@@ -1,0 +1,34 @@
+defaults:
+  - _self_
+  - callbacks: null
+  - logger: lightmeter/both
+  - experiment: null
+
+name: lightmeter # of the experiment, in both trackers
+seed: 0
+ckpt_path: null # a checkpoint to resume from
+test: true
+
+model:
+  _target_: null # a LightningModule
+data:
+  _target_: null # a LightningDataModule, unless the model has its own dataloaders
+
+trainer:
+  _target_: lightning.pytorch.Trainer
+  max_epochs: 10
+  max_steps: -1
+  accelerator: auto
+  devices: 1
+  strategy: auto
+  precision: 32-true
+  accumulate_grad_batches: 1
+  log_every_n_steps: 10
+  enable_progress_bar: true
+  enable_model_summary: false
+
+hydra:
+  job:
+    chdir: false
+  help:
+    app_name: lightmeter train
