@@ -19,7 +19,9 @@ from lightmeter.loggers.sync import sync
 VALUES = {f"train/head_{index}/metric_step": random.Random(index).random() for index in range(20)}
 
 
-def comparisons(calls: int = 50, backlog_steps: int = 500, rounds: int = 5) -> Iterator[Comparison]:
+def comparisons(
+    calls: int = 50, backlog_steps: int = 1500, rounds: int = 5
+) -> Iterator[Comparison]:
     """The cost of one `log_metrics` call of 20 values, and the time to deliver a backlog."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

@@ -86,7 +86,7 @@ class MLflowLogger(ResumableLogger):
         self._save_dir = os.path.abspath(os.path.expanduser(save_dir or "mlruns"))
         self._log_model = log_model
         self._key_prefix = f"{prefix}{self.LOGGER_JOIN_CHAR}" if prefix else ""
-        self._artifact_location = _absolute_location(artifact_location)
+        self._artifact_location = artifact_location and uris.absolute(str(artifact_location))
         self._synchronous = bool(synchronous)
         self._offline, self._timeout = offline, float(timeout)
         self._courier: Courier | None = None
@@ -310,10 +310,3 @@ class MLflowLogger(ResumableLogger):
 
 def _pairs(config: Mapping[str, Any] | Namespace) -> list[tuple[str, str]]:
     return [(key, str(value)) for key, value in flatten(redact(config)).items()]
-
-
-def _absolute_location(location: str | None) -> str | None:
-    if not location:
-        return None
-    location = str(location)
-    return uris.without_secrets(location) if ":" in location else os.path.abspath(location)

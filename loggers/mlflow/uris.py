@@ -46,6 +46,11 @@ def without_secrets(uri: str) -> str:
     return f"{address}?{'&'.join(options)}".removesuffix("?")
 
 
+def absolute(location: str) -> str:
+    """A path or URI in a form that any process can use and the journal may hold."""
+    return without_secrets(location) if ":" in location else os.path.abspath(location)
+
+
 def passwords_in(uri: str) -> list[str]:
     """The URI's password as it may be spelt in an error message."""
     match = _USER.search(uri)

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from lightmeter.loggers import TensorBoardLogger
+from lightmeter.loggers.run_folder import RunFolder
 from lightmeter.loggers.sync import sync
 from tests.loggers.proxy import free_port
 from tests.loggers.support import (
@@ -61,6 +63,27 @@ trainer(loggers, callbacks=[]).fit(Waiting(fail_at=7, workers=1))
     assert run.info.status == "KILLED"
     steps = range(8 if name == "SIGTERM" else 7)  # Lightning lets the batch finish
     assert history(client, run.info.run_id) == curve(BOARD) == line(steps)
+
+
+def test_forked_worker_does_not_keep_a_killed_writer_alive(script):
+    process = script(
+        """
+import os, pathlib, sys
+from lightmeter.loggers.run_folder import RunFolder
+folder = RunFolder(pathlib.Path("run"))
+folder.claim()
+if os.fork() == 0:
+    print(flush=True)
+sys.stdin.read()
+""",
+        stdin=subprocess.PIPE,
+    )
+    process.stdout.readline()
+    assert RunFolder(Path("run")).has_writer()
+    process.kill()
+    process.wait()
+    assert not RunFolder(Path("run")).has_writer()
+    process.communicate()
 
 
 def test_exception_gives_failed(make_logger, client):

@@ -67,6 +67,21 @@ def test_defaults_fill_both_trackers_alike_from_an_awkward_folder(monkeypatch):
         assert history(client, mlflow.run_id, key) == curve(board.log_dir, key) != []
 
 
+def test_default_store_is_where_a_hydra_app_was_started(script):
+    process = script("""
+import os, sys, hydra
+from lightmeter.loggers import MLflowLogger
+sys.argv = ["app.py", "hydra.job.chdir=true", "hydra.run.dir=job"]
+__file__ = os.path.abspath("app.py")
+@hydra.main(version_base="1.3")
+def app(config):
+    print(os.path.basename(os.getcwd()), MLflowLogger().tracking_uri)
+app()
+""")
+    shown, errors = process.communicate()
+    assert shown == f"job sqlite:///{Path.cwd()}/mlflow.db\n", errors
+
+
 def test_training_loads_no_mlflow_and_sending_loads_no_torch(script):
     training = script("""
 import sys
