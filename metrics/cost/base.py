@@ -22,6 +22,7 @@ from lightmeter.metrics.maths import defined_where
 from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.statistics import Statistic
 from lightmeter.metrics.streaming.scores import warn_of_signed_labels
 
@@ -38,6 +39,7 @@ class BaseMetric(BinaryMetric):
     def __init__(self, name: str, **options: Any) -> None:
         super().__init__(**options)
         self.__name__ = name
+        self._passed: dict[str, Any] | None = None
 
     @property
     def __name__(self) -> str:
@@ -65,6 +67,17 @@ class BaseMetric(BinaryMetric):
         """Its statistics under a reader, which in a mixture is the mixture's."""
         raise NotImplementedError
 
+    def check(self, batch: Batch, layout: Layout) -> None:
+        # Only plain values are looked at, and they seldom change from one call to the next.
+        plain = {k: None if isinstance(v, Tensor) else v for k, v in batch.extras.items()}
+        if plain != self._passed:
+            self.check_keywords(batch.extras)
+            self._passed = plain
+
+    def check_keywords(self, given: Mapping[str, Any]) -> None:
+        """Raise `ValueError` for all that can be seen without reading an array."""
+        raise NotImplementedError
+
     def rate(self, cells: Cells, *summaries: Any) -> Array:
         """The share of each lane that is best acted on."""
         raise NotImplementedError
@@ -78,7 +91,7 @@ class BaseMetric(BinaryMetric):
         """A copy with other options, and with all its parameters and strategies transformed."""
         naming.refuse_unknown(self._name, options, READING_OPTIONS)
         twin = copy.copy(self)
-        twin._set(**options)
+        twin._set(_passed=None, **options)
         twin.__post_init__()
         return twin
 
@@ -93,7 +106,6 @@ class BaseMetric(BinaryMetric):
         self,
         y_true: Any,
         y_score: Any,
-        /,
         *,
         sample_weight: Any = None,
         validate: bool = True,
@@ -115,7 +127,7 @@ class BaseMetric(BinaryMetric):
     score = __call__
 
     def optimal_rate(
-        self, y_true: Any, y_score: Any, /, *, validate: bool = True, **parameters: Any
+        self, y_true: Any, y_score: Any, *, validate: bool = True, **parameters: Any
     ) -> Any:
         """The share of rows that is best acted on: a float, or with `tasks` an array by task."""
         metric, batch, states = self._gather(y_true, y_score, validate, parameters)
@@ -123,7 +135,7 @@ class BaseMetric(BinaryMetric):
             return self._per_task(metric._rates(metric._cells(batch), states))
 
     def optimal_threshold(
-        self, y_true: Any, y_score: Any, /, *, validate: bool = True, **parameters: Any
+        self, y_true: Any, y_score: Any, *, validate: bool = True, **parameters: Any
     ) -> Any:
         """The score at or above which to act; under `from_logits`, its probability.
 
@@ -158,6 +170,10 @@ class BaseMetric(BinaryMetric):
         self.plan.warn_of_unused(extras)
         metric = self if validate else self.rebuilt(Parameters.unconstrained)
         (head,) = metric.plan.heads
+        if np.ndim(y_true) == 1 and np.shape(y_score) == (len(y_true), 2):
+            raise ValueError(
+                "y_score has a column per class. Pass the positive one: y_score[:, 1]."
+            )
         batch = Batch(y_score, y_true, extras)
         states = head.summarise(batch)
         if validate:
@@ -188,9 +204,11 @@ class BaseMetric(BinaryMetric):
 
 
 def _single(value: Any) -> Any:
-    """A NumPy number, or a list of one number, as a plain one."""
+    """One number, however it is wrapped on the host, as a plain one."""
     if isinstance(value, list | tuple | np.ndarray | np.generic) and np.size(value) == 1:
         return np.asarray(value).item()
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() == 1:
+        return value.item()
     return value
 
 

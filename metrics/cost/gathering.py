@@ -1,6 +1,5 @@
 """The statistics that read a batch's cost parameters. None of them waits for the device."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +10,6 @@ from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.cost.algebra.formula import Value, Values
 from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.pricing import Costs, Pricing
-from lightmeter.metrics.maths import ratio
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import State, Statistic
 
@@ -68,7 +66,7 @@ class ParameterMeans(Statistic):
 
     def finish(self, state: State) -> Values:
         found = (symbol for symbol in self.parameters.symbols if symbol in state)
-        return {symbol: ratio(state[symbol], state["the weight"], math.nan) for symbol in found}
+        return {symbol: state[symbol] / state["the weight"] for symbol in found}
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,8 @@ from lightmeter.metrics.cost.matrix import CostMatrix
 from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.strategies import as_strategy
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
-from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.statistics import Statistic
 
 
@@ -69,9 +67,9 @@ class CostMetric(BaseMetric):
         means = ParameterMeans(reader, self._pricing.parameters)
         return (means, *self._strategy.statistics(self._setting(reader)))
 
-    def check(self, batch: Batch, layout: Layout) -> None:
-        self._pricing.check(batch.extras)
-        self._strategy.check(batch)
+    def check_keywords(self, given: Mapping[str, Any]) -> None:
+        self._pricing.check(given)
+        self._strategy.check(given)
 
     def formula(self, *summaries: Any) -> Array:
         value = self._strategy.value(self._pricing, *summaries)

@@ -16,27 +16,30 @@ from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
 from lightmeter.metrics.cost.gathering import ParameterMeans, count_unless, total, values_of
 from lightmeter.metrics.cost.parameters import Parameters, Rule, constraint, numbers, refuse_unknown
 from lightmeter.metrics.cost.strategies.base import Strategy
-from lightmeter.metrics.maths import ratio
-from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.statistics import State, Statistic
 
 _SLACK = 1e-6  # for weights that were typed with a few digits, or computed in float32
 _WEIGHT_RULE = "A mixture's weights must be 0 or more, and sum to 1"
 
 
-@dataclass(frozen=True)
 class MixtureComponent:
     """A metric, its weight, and numbers for its parameters that override the caller's.
 
     The weight is a number, arithmetic on parameters ("1 - p"), or a function of their dict.
     """
 
-    weight: Any
-    metric: BaseMetric
-    parameters: Mapping[str, Any] | None = None
+    def __init__(
+        self, weight: Any, metric: BaseMetric, parameters: Mapping[str, Any] | None = None
+    ) -> None:
+        if not isinstance(metric, BaseMetric):
+            raise TypeError(f"A component needs a CostMetric or a MixtureMetric, not {metric!r}.")
+        self.weight, self.metric, self.parameters = weight, metric, numbers(parameters)
+        refuse_unknown("A component's value", self.parameters, metric.parameter_names)
+
+    def __repr__(self) -> str:
+        return f"MixtureComponent({self.weight!r}, {self.metric!r}, {self.parameters})"
 
 
 def _are_shares(weights: Sequence[Any]) -> Any:
@@ -70,7 +73,7 @@ class MeanWeights(Statistic):
         return {**state, "weight": cells.support}
 
     def finish(self, state: State) -> list[Array]:
-        return [ratio(state[str(at)], state["weight"]) for at in range(len(self.weights))]
+        return [state[str(at)] / state["weight"] for at in range(len(self.weights))]
 
 
 class MixtureMetric(BaseMetric):
@@ -100,8 +103,6 @@ class MixtureMetric(BaseMetric):
         if not self.components:
             raise ValueError("A mixture needs at least one component.")
         metrics = [component.metric for component in self.components]
-        if not all(isinstance(metric, BaseMetric) for metric in metrics):
-            raise TypeError("A component's metric must be a CostMetric or a MixtureMetric.")
         options = {**_shared_options(metrics), **options}
         super().__init__(f"MixtureMetric({'+'.join(m.__name__ for m in metrics)})", **options)
         self.alias = "mixture"
@@ -115,8 +116,7 @@ class MixtureMetric(BaseMetric):
             refuse_unknown("A default", self.defaults, self.parameter_names)
 
     def _bound(self, component: MixtureComponent, options: Mapping[str, Any]) -> BaseMetric:
-        fixed = numbers(component.parameters)
-        refuse_unknown("A component's value", fixed, component.metric.parameter_names)
+        fixed = component.parameters
         return component.metric.rebuilt(lambda own: own.under(fixed, self.defaults), **options)
 
     def _declare(self, rules: Sequence[Rule]) -> None:
@@ -137,9 +137,21 @@ class MixtureMetric(BaseMetric):
         """Add a constraint, as `CostMatrix.constrain` does."""
         rule = constraint(subject, lower, upper, message)
         refuse_unknown("A constraint", rule.names or (), self.parameter_names.union(self.defaults))
-        self._declare([rule])
-        rules = (*self._parameters.constraints, rule)
-        self._parameters = replace(self._parameters, constraints=rules)
+        takers = []
+
+        def constrained(own: Parameters) -> Parameters:
+            if rule.names is None or not rule.names <= own.keywords.keys():
+                return own
+            takers.append(own)
+            return replace(own, constraints=(*own.constraints, rule))
+
+        # A component knows its parameters' aliases and defaults, so it checks them where it can.
+        self._parts = [part.rebuilt(constrained) for part in self._parts]
+        if not takers:
+            self._declare([rule])
+            rules = (*self._parameters.constraints, rule)
+            self._parameters = replace(self._parameters, constraints=rules)
+        self._passed = None
         vars(self).pop("plan", None)
         return self
 
@@ -170,8 +182,8 @@ class MixtureMetric(BaseMetric):
             *(statistic for part in self._parts for statistic in part.statistics_for(reader)),
         )
 
-    def check(self, batch: Batch, layout: Layout) -> None:
-        if (values := self._parameters.check(batch.extras)) is not None:
+    def check_keywords(self, given: Mapping[str, Any]) -> None:
+        if (values := self._parameters.check(given)) is not None:
             weights = [float(weight(values)) for weight in self._weights]
             if not _are_shares(weights):
                 shown = ", ".join(
@@ -179,7 +191,7 @@ class MixtureMetric(BaseMetric):
                 )
                 raise ValueError(f"{_WEIGHT_RULE}: {shown}.")
         for part in self._parts:
-            part.check(batch, layout)
+            part.check_keywords(given)
 
     def formula(self, means: Values, weights: list[Array], *summaries: Any) -> Array:
         return _weighted(weights, [part.formula(*own) for part, own in self._split(summaries)])

@@ -12,7 +12,8 @@ from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.formula import Formula, Value, Values
 from lightmeter.metrics.reading.batch import CELL_KEYWORDS
 
-_RESERVED = {*CELL_KEYWORDS, "groups", "baseline", "validate", "inputs", "targets", "self"}
+_RESERVED = {*CELL_KEYWORDS, "groups", "baseline", "validate", "self"}
+_RESERVED |= {"inputs", "targets", "y_true", "y_score"}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A cost matrix, compiled: from the values of its parameters to the four costs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class Pricing:
 
     def expected(self, values: Values) -> Costs:
         """Each cost's expectation: a float, or a value per cell."""
-        return Costs(*(_total([term.mean(values) for term in terms]) for terms in self.terms))
+        return Costs(*[_mean(terms, values) for terms in self.terms])
 
     def drawn(self, values: Values) -> Costs:
         """The costs, where `values` holds the random variables too."""
@@ -87,6 +87,8 @@ class Pricing:
                     )
 
 
-def _total(parts: list[Value]) -> Value:
-    total = sum(parts[1:], parts[0])
-    return float(total) if isinstance(total, int | float) else total
+def _mean(terms: Sequence[Term], values: Values) -> Value:
+    total = terms[0].mean(values)
+    for term in terms[1:]:
+        total = total + term.mean(values)
+    return float(total) if isinstance(total, float) else total

@@ -15,8 +15,10 @@ import sympy
 from scipy import special
 from torch import Tensor
 
-from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.arrays import Array, quietly
 from lightmeter.metrics.cost.algebra.formula import Value, apply
+
+_TAIL = 1e-9  # Little beyond this share is seen by a numerical inverse.
 
 
 class Distribution:
@@ -245,9 +247,17 @@ def inverted(family: Any, *arguments: float) -> Any:
     offsets = np.geomspace(1e-6, 1e9, 2000)
     probes = np.add.outer([0, *arguments], [*offsets, *-offsets]).ravel()
     probes = probes[(probes > low) & (probes < high)]
-    centre = probes[np.nan_to_num(density(probes), posinf=0).argmax()]
-    source = SimpleNamespace(pdf=lambda at: float(np.nan_to_num(density(np.float64(at)))))
-    return NumericalInversePolynomial(source, center=centre, domain=(low, high)).ppf
+    with quietly():
+        centre = probes[np.nan_to_num(density(probes), posinf=0).argmax()]
+        source = SimpleNamespace(pdf=lambda at: float(np.nan_to_num(density(np.float64(at)))))
+        quantile = NumericalInversePolynomial(source, center=centre, domain=(low, high)).ppf
+    lowest, lower, upper, highest = quantile([_TAIL, 0.25, 0.75, 1 - _TAIL])
+    if (highest - lowest) * _TAIL > 1e-4 * (upper - lower):
+        raise ValueError(
+            f"The tails of {distribution} are too heavy to integrate, and it may have no mean. "
+            "Use Pareto or LogNormal, which are exact."
+        )
+    return quantile
 
 
 def _sum_of_monomials(degree: int, first: Value, *others: Value) -> Value:

@@ -31,7 +31,7 @@ class RandomVariable:
     def of(cls, name: str, source: Any) -> "RandomVariable":
         """From text such as "Beta(6, 14)", or from a `sympy.stats` variable."""
         if is_random(source):
-            law = getattr(source.pspace, "distribution", None)
+            law: Any = getattr(source.pspace, "distribution", None)
             if not source.pspace.is_Continuous or not hasattr(law, "_argnames"):
                 raise ValueError(
                     f"{name!r} must be one continuous variable. Write a discrete one as a "

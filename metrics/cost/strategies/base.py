@@ -1,6 +1,6 @@
 """What a strategy is: a way to turn costs and scores into one number."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,7 +9,6 @@ from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.pricing import Pricing
-from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.readers import Reader
 from lightmeter.metrics.statistics import Statistic
@@ -50,7 +49,7 @@ class Strategy(naming.Spellchecked):
         """The value per lane, before any negation."""
         raise NotImplementedError
 
-    def check(self, batch: Batch) -> None:
+    def check(self, given: Mapping[str, Any]) -> None:
         """Raise `ValueError` for a wrong keyword of the strategy's own."""
 
     def rate(self, setting: Setting, cells: Cells, means: Values, *summaries: Any, **_: Any) -> Any:

@@ -17,7 +17,6 @@ from lightmeter.metrics.cost.gathering import Priced, count_unless
 from lightmeter.metrics.cost.pricing import Costs, Pricing
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
 from lightmeter.metrics.maths import ratio, sigmoid
-from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import State, Statistic
 
@@ -200,6 +199,6 @@ class Savings(Cost):
     def value(self, pricing: Pricing, means: Values, cost: Array, baseline: Array) -> Array:  # type: ignore[override]
         return ratio(baseline - cost, abs(baseline), math.nan)
 
-    def check(self, batch: Batch) -> None:
-        if isinstance(baseline := batch.extras.get("baseline"), str):
+    def check(self, given: Mapping[str, Any]) -> None:
+        if isinstance(baseline := given.get("baseline"), str):
             naming.one_of("baseline", baseline, BASELINES)

@@ -12,29 +12,30 @@ from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.cuts import ROUNDING
 from lightmeter.metrics.statistics import Curve
 
+_TINY = np.finfo(float).tiny
+
 
 class Frontier:
     """Of some nested cuts, those that take the most of one class for the least of the other."""
 
     def __init__(self, wanted: Array, unwanted: Array) -> None:
-        """From running totals that start at 0."""
+        """From each class's running total."""
+        wanted, unwanted = np.concatenate([[0.0], wanted]), np.concatenate([[0.0], unwanted])
         steps = wanted[1:] - wanted[:-1]
-        if not (steps > 0).all():
-            gaining = np.append(True, steps > 0)
-            wanted, unwanted = wanted[gaining], unwanted[gaining]
-            steps = steps[gaining[1:]]
-        corners = np.zeros(1, int)
+        if not arrays.known_all(gaining := steps > 0):
+            kept = np.concatenate([[True], gaining])
+            wanted, unwanted, steps = wanted[kept], unwanted[kept], steps[gaining]
+        corners, self.prices = np.zeros(1, int), steps  # The prices are per edge.
         if len(steps):
             # Pooling neighbours until the price only rises leaves the hull, in one linear pass.
-            prices = (unwanted[1:] - unwanted[:-1]) / steps
-            corners = isotonic_regression(prices, weights=steps).blocks
+            pooled = isotonic_regression((unwanted[1:] - unwanted[:-1]) / steps, weights=steps)
+            corners = pooled["blocks"]
+            self.prices = pooled["x"][corners[:-1]]
         self.wanted, self.unwanted = wanted[corners], unwanted[corners]
-        self.prices = np.diff(self.unwanted) / np.diff(self.wanted)  # per edge
 
     def best(self, gain: Array, loss: Array) -> tuple[Array, Array]:
-        """The smallest best cut, if a wanted row gains `gain` and another loses `loss` >= 0."""
-        worth = np.where(gain > 0, gain / abs(loss), 0) * (1 - ROUNDING)
-        corner = self.prices.searchsorted(np.maximum(worth, (gain > 0) * np.finfo(float).tiny))
+        """The smallest best cut, if a wanted row gains `gain` and any other loses `abs(loss)`."""
+        corner = self.prices.searchsorted(gain * (1 - ROUNDING) / (abs(loss) + _TINY))
         return self.wanted[corner], self.unwanted[corner]
 
 
@@ -45,19 +46,19 @@ class Hull:
         self._tp, self._fp, self._step_tp, self._step_fp = steps
         self.positives, self.negatives = positives, negatives
         self.weight = positives + negatives
-        self.upper = Frontier(np.append(0.0, self._tp), np.append(0.0, self._fp))
+        self.upper = Frontier(self._tp, self._fp)
 
     @cached_property
     def lower(self) -> Frontier:
         """The cuts that stop just short of a positive."""
-        tp = np.concatenate([[0.0], self._tp - self._step_tp, [self.positives]])
-        fp = np.concatenate([[0.0], self._fp - self._step_fp, [self.negatives]])
+        tp = np.append(self._tp - self._step_tp, self.positives)
+        fp = np.append(self._fp - self._step_fp, self.negatives)
         return Frontier(fp, tp)
 
     def best(self, on_positive: Array, on_negative: Array) -> tuple[Array, Array]:
         """The true and false positives of the best cut, for each pair of gains from acting."""
         tp, fp = self.upper.best(on_positive, on_negative)
-        if (pays := on_negative > 0).any():
+        if not arrays.known_none(pays := on_negative > 0):
             lower_fp, lower_tp = self.lower.best(on_negative, on_positive)
             tp = np.where(pays, np.where(on_positive > 0, self.positives, lower_tp), tp)
             fp = np.where(pays, np.where(on_positive > 0, self.negatives, lower_fp), fp)

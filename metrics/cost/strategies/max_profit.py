@@ -74,7 +74,7 @@ class MaxProfit(Strategy):
         self, pricing: Pricing, means: Values, curve: Curve
     ) -> Iterator[Scenarios | None]:
         """Each lane's scenarios; None where it has no rows, or a parameter is not finite."""
-        means = arrays.to_host(means)
+        means = arrays.to_host(means) if isinstance(curve.tp, Tensor) else means
         for lane, hull in enumerate(hulls_of(curve)):
             values = {name: float(mean[lane]) for name, mean in means.items()}
             is_defined = hull.weight > 0 and math.isfinite(sum(values.values()))
@@ -148,10 +148,10 @@ class SoftMinCost(MinCost):
 
     def _slopes(self, lane: Scenarios, weight: Array, logits: Array, positive: Array) -> Array:
         """The derivative of the soft profit by each row's probability."""
-        rates, scenario = np.unique(lane.rates, return_inverse=True)
+        rates, scenario = np.unique(np.ravel(lane.rates), return_inverse=True)
         cuts = Cuts.of(logits, weight, weight).as_probabilities()
         thresholds = cuts.threshold_at(rates).clip(0, 1)
-        gains = (np.bincount(scenario, gain) for gain in lane.costs.gains)
+        gains = (np.bincount(scenario, np.ravel(gain)) for gain in lane.costs.gains)
         slopes, chance = np.zeros(len(weight)), sigmoid(logits)
         for threshold, on_positive, on_negative in zip(thresholds, *gains, strict=True):
             acted = sigmoid(self.alpha * (chance - threshold))

@@ -1,5 +1,6 @@
 """Random costs as scenarios, within each of which one cut is the best."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -37,8 +38,8 @@ class Scenarios(NamedTuple):
 
 def certain(hull: Hull, pricing: Pricing, values: Values) -> Scenarios:
     """The one scenario of costs that are not random."""
-    costs = Costs(*np.array(pricing.expected(values))[:, None])
-    return Scenarios(hull, np.ones(1), costs, *hull.best(*costs.gains))
+    costs = Costs(*map(np.float64, pricing.expected(values)))
+    return Scenarios(hull, np.float64(1), costs, *hull.best(*costs.gains))
 
 
 def sampled(hull: Hull, pricing: Pricing, values: Values, grid: Grid) -> Scenarios:
@@ -59,14 +60,15 @@ def exact(hull: Hull, pricing: Pricing, values: Values) -> Scenarios:
     if on_negative[0] > 0 or on_negative[1:].any():
         balances.append(on_negative + hull.lower.prices[:, None] * on_positive)
     roots = _roots(np.concatenate(balances))
-    changes = np.unique(np.append(roots[np.isfinite(roots)], 0))
-    reach = 1 + 2 * abs(changes).max()
-    ends = np.concatenate([[-reach], changes, [reach]])
+    changes = sorted({root for root in roots.tolist() if math.isfinite(root)}) or [0]
+    reach = 1 + 2 * max(-changes[0], changes[-1])
+    ends = np.array([-reach, *changes, reach], dtype=float)
     orders = np.arange(len(on_positive))
     inside = ((ends[1:] + ends[:-1]) / 2) ** orders[:, None]
     ends[0], ends[-1] = -np.inf, np.inf
     distribution = pricing.variables[0].distribution(values)
-    moments = np.diff([distribution.moment_below(int(order), ends) for order in orders])
+    below = np.array([distribution.moment_below(order, ends) for order in range(len(orders))])
+    moments = below[:, 1:] - below[:, :-1]
     best = hull.best(on_positive @ inside, on_negative @ inside)
     return Scenarios(hull, moments[0], Costs(*np.array(costs) @ moments), *best)
 
