@@ -1,0 +1,77 @@
+"""Cost metrics beside empulse 0.13.1, on NumPy float64 rows.
+
+empulse is AGPL, so it is never installed with lightmeter. It runs as a black box in a throwaway
+environment, whose Python is named by EMPULSE_PYTHON.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import Comparison, race
+from lightmeter.metrics import cost
+
+Workload = tuple[str, int, float]  # metric, rows, target ratio
+WORKLOADS: tuple[Workload, ...] = (
+    ("empc_score", 1_000_000, 3),
+    ("empcs_score", 1_000_000, 3),
+    ("expected_cost_loss", 1_000_000, 3),
+    ("empc_score", 1_000, 2),
+    ("empcs_score", 1_000, 2),
+)
+PARAMETERS = {"expected_cost_loss": {"fp_cost": 1.0, "fn_cost": 5.0}}
+
+# For each line it is sent, the peer makes its calls and answers with the value.
+PEER = """
+import ast, sys
+import numpy as np
+import empulse.metrics
+
+path, name, parameters, calls = sys.argv[1:]
+metric, parameters = getattr(empulse.metrics, name), ast.literal_eval(parameters)
+with np.load(path) as rows:
+    labels, scores = rows["labels"], rows["scores"]
+for _ in sys.stdin:
+    print([float(metric(labels, scores, **parameters)) for _ in range(int(calls))][0], flush=True)
+"""
+
+
+def comparisons(workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Comparison]:
+    """One comparison per workload; none, saying so, without an environment for the peer."""
+    if not (python := os.environ.get("EMPULSE_PYTHON")):
+        print("Skipping cost: set EMPULSE_PYTHON to a Python with empulse 0.13.1.", file=sys.stderr)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for workload in workloads:
+            yield _compare(python, Path(folder) / "rows.npz", *workload)
+
+
+def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Comparison:
+    random = np.random.default_rng(0)
+    labels = (random.random(rows) < 0.3).astype(np.int64)
+    scores = 1 / (1 + np.exp(1 - 1.5 * labels - random.normal(size=rows)))
+    np.savez(path, labels=labels, scores=scores)
+    metric, parameters = getattr(cost, name), PARAMETERS.get(name, {})
+    calls = max(1, 100_000 // rows)  # so that the pipe's delay is lost in the peer's time
+    command = [python, "-I", "-c", PEER, str(path), name, repr(parameters), str(calls)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        def theirs() -> float:
+            assert peer.stdin and peer.stdout
+            print(file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        def ours() -> list[float]:
+            return [metric(labels, scores, **parameters) for _ in range(calls)]
+
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-6)
+        seconds = race({"ours": ours, "peer": theirs})
+    workload = f"{name}, {rows:,} rows"
+    return Comparison(workload, seconds["ours"] / calls, seconds["peer"] / calls, "empulse", target)
