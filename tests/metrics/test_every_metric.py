@@ -1,0 +1,187 @@
+"""What holds for every metric. A newly registered one fails here until it has an oracle."""
+
+import io
+import math
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from lightmeter import metrics as m
+from lightmeter.metrics import Running, arrays
+from lightmeter.metrics.core import head
+from tests.metrics.oracles import BUILT_IN, answer, assert_same, build, is_spectral, numbers, sample
+
+pytestmark = pytest.mark.parametrize("cls", BUILT_IN, ids=lambda cls: cls.__name__)
+
+
+def over_tasks(cls, x, y, w, task_weights):
+    answers = [answer(cls, x[:, t], y[:, t], w[:, t]) for t in range(y.shape[1])]
+    table = np.array([numbers(each) for each in answers])
+    if cls.is_count:
+        return table.sum(0)
+    weights = np.array(task_weights) * ~np.isnan(table[:, 0])
+    return np.average(np.nan_to_num(table[:, 0]), weights=weights) if weights.any() else math.nan
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(data=st.data())
+def test_any_split_merged_in_any_order_equals_one_call_and_the_oracle(cls, backend, data):
+    rows, seed = data.draw(st.integers(1, 40)), data.draw(st.integers(0, 999))
+    task_weights = [1.0, 2.5, 0.5] if not is_spectral(cls) and data.draw(st.booleans()) else None
+    dtype = data.draw(st.sampled_from([torch.float32, torch.float64, torch.bfloat16]))
+    shape, rng = (rows, 3) if task_weights else (rows,), np.random.default_rng(seed)
+    x, y = sample(cls, shape, seed, dtype)
+    extras, weight, group = {}, np.ones(shape), rng.integers(0, 2, rows)
+    if data.draw(st.booleans(), label="weighted"):
+        weight = rng.integers(0, 5, shape) / 2
+        extras["sample_weight"] = torch.tensor(weight)
+    clean = x.double().numpy().copy()
+    if data.draw(st.booleans(), label="masked"):
+        extras["mask"] = torch.tensor(rng.random(shape) < 0.7)
+        weight = weight * extras["mask"].numpy()
+        x[~extras["mask"]] = data.draw(st.sampled_from([math.nan, math.inf, -7.0]))
+
+    def expected(weight):
+        if task_weights:
+            return over_tasks(cls, clean, y.numpy(), weight, task_weights)
+        return answer(cls, clean, y.numpy(), weight)
+
+    metric = build(cls, tasks=3, task_weights=task_weights) if task_weights else build(cls)
+    assert_same(metric(x, y, **extras), expected(weight))
+
+    cuts = sorted(data.draw(st.lists(st.integers(0, rows), max_size=4)))
+    shares = [Running(metric, groups=["a", "b"]) for _ in range(2)]
+    for part in data.draw(st.permutations(np.split(np.arange(rows), cuts))):
+        share = data.draw(st.sampled_from(shares))
+        feed = data.draw(st.sampled_from([share.update, share]))
+        feed(x[part], y[part], groups=group[part], **{k: v[part] for k, v in extras.items()})
+    total = shares[0].merge(shares[1])
+    assert_same(total.compute(), expected(weight))
+    assert_same(total.average, expected(weight))
+    in_b = (group == 1).reshape(-1, *[1] * (len(shape) - 1))
+    assert_same(total.scores()[()].by_group["b"], expected(weight * in_b))
+
+
+def test_a_large_batch_in_pieces_equals_the_oracle(cls, monkeypatch):
+    monkeypatch.setattr(head, "_CELLS_AT_ONCE", 50)
+    x, y = sample(cls, (333,))
+    weight = np.arange(333) % 3
+    got = build(cls)(x, y, sample_weight=weight)
+    assert_same(got, answer(cls, x.numpy(), y.numpy(), weight))
+
+
+def test_a_nan_prediction_makes_it_nan_even_in_one_task(cls, backend):
+    x, y = sample(cls, (20,) if is_spectral(cls) else (20, 2))
+    x[3, 1] = math.nan
+    metric = build(cls) if is_spectral(cls) else build(cls, tasks=2)
+    assert np.isnan(numbers(metric(x, y))).all()
+
+
+def test_a_negative_weight_raises_by_the_next_read(cls, backend):
+    running = Running(build(cls))
+    running.update(*sample(cls, (3,)), sample_weight=torch.tensor([1.0, -1.0, 1.0]))
+    with pytest.raises(ValueError, match="weights are negative"):
+        running.compute()
+
+
+def test_the_caller_may_reuse_its_tensors(cls, backend):
+    x, y = sample(cls, (30,))
+    weight = torch.ones(30, dtype=torch.float64)
+    want, queued, at_once = build(cls)(x, y), Running(build(cls)), Running(build(cls))
+    queued.update(x, y, sample_weight=weight)
+    at_once(x, y, sample_weight=weight)
+    x.zero_(), y.zero_(), weight.zero_()
+    assert_same(queued.average, want)
+    assert_same(at_once.average, want)
+
+
+def test_state_survives_a_safe_load_and_pickling(cls, backend):
+    x, y = sample(cls, (40,))
+    first, second, file = Running(build(cls)), Running(build(cls)), io.BytesIO()
+    with torch.inference_mode():
+        first.update(x[:25], y[:25])
+        torch.save(first.state_dict(), file)
+    file.seek(0)
+    second.load_state_dict(torch.load(file, weights_only=True))
+    for running in (first, pickle.loads(pickle.dumps(second))):
+        running.update(x[25:], y[25:])
+        assert_same(running.average, build(cls)(x, y))
+
+
+def accelerator_call(cls, device):
+    """A metric with every option that touches the device, and a batch for it."""
+    shape = (16,) if is_spectral(cls) else (16, 2)
+    metric = build(cls) if is_spectral(cls) else build(cls, tasks=2, task_weights=[1, 3])
+    x, y = sample(cls, shape)
+    extras = {"mask": torch.arange(16) % 5 > 0, "sample_weight": torch.arange(16.0)}
+    return metric, x.to(device), y.to(device), {k: v.to(device) for k, v in extras.items()}
+
+
+def test_nothing_is_read_from_the_device(cls):
+    """A `meta` tensor has no values, so any read raises."""
+    metric, x, y, extras = accelerator_call(cls, "meta")
+    running = Running(metric, groups=2)
+    groups = torch.zeros(16, dtype=torch.long, device="meta")
+    for keywords in (extras, extras, {}):
+        running.update(x, y, groups=groups, **keywords)
+    devices = set()
+    results = [running.state_dict(), running.compute(), metric(x, y, **extras)]
+    arrays.map_arrays(lambda tensor: devices.add(tensor.device.type), results)
+    assert devices == {"meta"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_cuda_never_waits_and_agrees_with_the_cpu(cls, deterministic):
+    metric, x, y, extras = accelerator_call(cls, "cuda")
+    running = Running(metric)
+    torch.use_deterministic_algorithms(deterministic)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        running.update(x, y, **extras)
+        running.state_dict()  # folds
+        direct = metric(x, y, **extras)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.use_deterministic_algorithms(False)
+    metric, x, y, extras = accelerator_call(cls, "cpu")
+    assert_same(direct, metric(x, y, **extras))
+    assert_same(running.average, metric(x, y, **extras))
+
+
+def test_without_float64_it_is_within_a_part_in_ten_thousand(cls, monkeypatch):
+    x, y = sample(cls, (4000,))
+    weight = torch.arange(4000) % 3
+    want = build(cls)(x, y, sample_weight=weight)
+    monkeypatch.setattr(arrays, "NUMPY_DEVICES", set())
+    monkeypatch.setattr(arrays, "NO_FLOAT64_DEVICES", {"cpu"})
+    running, types = Running(build(cls)), set()
+    for part in torch.arange(4000).split(100):
+        running(x[part], y[part].float(), sample_weight=weight[part])
+    arrays.map_arrays(lambda tensor: types.add(tensor.dtype), running.state_dict())
+    assert torch.float64 not in types
+    assert_same(running.average, want, tolerance=1e-4)
+
+
+def test_as_a_loss_it_has_the_metrics_value_and_a_true_gradient(cls):
+    if not cls.differentiable:
+        with pytest.raises(TypeError, match="no gradient"):
+            build(cls).as_loss()
+        return
+    x, y = sample(cls, (8,), dtype=torch.float64)
+    x = x * 0.9 + 0.0123  # off the kinks of |x - y|
+    loss, mask = build(cls).as_loss(), torch.arange(8) != 2
+    x[2] = math.nan
+    sign = -1 if cls.direction is m.Direction.MAXIMIZE else 1
+    assert_same(loss(x, y, mask), sign * build(cls)(x, y, mask))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert torch.autograd.gradcheck(lambda x: loss(x, y, mask), x.requires_grad_())
+    nothing = loss(x, y, torch.zeros(8, dtype=torch.bool))
+    assert nothing == 0
+    assert not torch.autograd.grad(nothing, x)[0].any()

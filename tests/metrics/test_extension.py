@@ -1,0 +1,158 @@
+"""Metrics that are not ours, and metrics by name."""
+
+import pytest
+import torch
+import torchmetrics
+from torch import tensor
+from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy, MulticlassF1Score
+from torchmetrics.wrappers import ClasswiseWrapper
+
+from lightmeter import metrics as m
+from lightmeter.metrics import MetricRegistry, MetricStack, Running, stack_of
+from lightmeter.metrics.core.registry import Registry
+from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.statistics import BinaryCounts
+from tests.metrics.oracles import assert_same
+
+
+class FalsePositiveRate(m.BinaryMetric):
+    direction = m.Direction.MINIMIZE
+
+    def statistic(self):
+        return BinaryCounts(self.reader, 0.5, self.from_logits)
+
+    def formula(self, counts):
+        return ratio(counts.fp, counts.fp + counts.tn)
+
+
+def test_a_formula_gets_masks_weights_and_tasks(backend):
+    x, y = tensor([[0.9, 0.9], [0.1, 0.9], [0.9, 0.1]]), tensor([[0, 0], [0, -1], [1, 0]])
+    got = FalsePositiveRate(tasks=2)(x, y, sample_weight=tensor([1, 3, 1]))
+    assert got == (1 / 4 + 1 / 2) / 2
+
+
+def test_a_subclass_with_only_forward_is_a_plain_function():
+    class LargestError(m.Metric):
+        def forward(self, inputs, targets, **extras):
+            return (inputs - targets).abs().max()
+
+    running = Running(MetricStack(LargestError()))
+    running.update(tensor([1.0, 4.0, 99.0]), torch.zeros(3), mask=tensor([True, True, False]))
+    running.update(tensor([1.0]), torch.zeros(1))
+    assert running.average == {"largest_error": (2 * 4 + 1) / 3}
+    with pytest.raises(ValueError, match="no `sample_weight` parameter"):
+        running.update(tensor([1.0]), torch.zeros(1), sample_weight=tensor([2.0]))
+
+
+def test_a_users_code_sees_each_batch_as_it_arrives():
+    class Scaled(m.ElementwiseMetric):
+        factor = 1
+
+        def unreduced(self, inputs, targets, per_task):
+            return inputs * per_task * self.factor
+
+    metric = Scaled()
+    running = Running(metric)
+    running.update(torch.ones(2, 2), torch.ones(2, 2), per_task=tensor([1.0, 3.0]))
+    metric.factor = 2
+    running.update(torch.ones(2, 2), torch.ones(2, 2), per_task=tensor([1.0, 3.0]))
+    assert running.average == 3
+
+
+def test_unreduced_must_not_reduce():
+    class Summed(m.ElementwiseMetric):
+        def unreduced(self, inputs, targets, **extras):
+            return (inputs - targets).sum()
+
+    with pytest.raises(ValueError, match="one value per target"):
+        Summed()(torch.ones(3), torch.ones(3))
+
+
+def test_two_functions_of_one_name_keep_their_own_state():
+    running = Running(MetricStack(a=lambda x, y: x.sum(), b=lambda x, y: y.sum()))
+    running.update(torch.ones(1), torch.zeros(1))
+    assert running.average == {"a": 1, "b": 0}
+
+
+def classes(generator):
+    return torch.rand(30, 3, generator=generator), torch.randint(3, (30,), generator=generator)
+
+
+def reals(generator):
+    return torch.rand(30, generator=generator), torch.rand(30, generator=generator)
+
+
+def binary(generator):
+    return torch.rand(30, generator=generator), torch.randint(2, (30,), generator=generator)
+
+
+def sentences(generator):
+    words = [[f"w{n}" for n in row] for row in torch.randint(3, (60, 9), generator=generator)]
+    return [" ".join(row) for row in words[:30]], [[" ".join(row)] for row in words[30:]]
+
+
+@pytest.mark.parametrize(
+    ("make", "data"),
+    [
+        (lambda: MulticlassF1Score(3), classes),
+        (lambda: ClasswiseWrapper(MulticlassAccuracy(3, average=None)), classes),
+        (lambda: torchmetrics.MetricCollection([MulticlassAccuracy(3)]), classes),
+        (BinaryAUROC, binary),
+        (torchmetrics.PearsonCorrCoef, reals),
+        (torchmetrics.text.BLEUScore, sentences),
+    ],
+)
+def test_a_torchmetrics_object_gives_its_own_epoch_value(backend, make, data):
+    x, y = data(torch.Generator().manual_seed(0))
+    theirs = make()
+    first, second, restored = Running(theirs), Running(theirs), Running(make())
+    first.update(x[:7], y[:7])
+    second.update(x[7:20], y[7:20])
+    second(x[20:], y[20:])
+    restored.load_state_dict(first.merge(second).state_dict())
+    theirs.update(x, y)  # It was never touched, so this is all it has seen.
+    assert_same(restored.average, theirs.compute())
+    assert_same(restored.compute(), theirs.compute())
+
+
+def test_a_distance_between_generated_and_real_images():
+    from torchmetrics.image.fid import FrechetInceptionDistance
+
+    features = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(12, 3))
+    features.num_features = 3
+    fake, real = torch.rand(2, 40, 3, 2, 2, generator=torch.Generator().manual_seed(0))
+    theirs = FrechetInceptionDistance(features)
+    running = Running(theirs)
+    running.update(fake[:10] * 3, real[:10])
+    running.update(fake[10:] * 3, real[10:])
+    theirs.update(fake * 3, real=False)
+    theirs.update(real, real=True)
+    assert_same(running.average, theirs.compute().detach(), tolerance=1e-5)
+
+
+def test_the_registry_has_all_of_chemprops_aliases_in_any_spelling():
+    aliases = "mse mae rmse bounded-mse bounded-mae bounded-rmse r2 binary-mcc multiclass-mcc roc"
+    for alias in [*aliases.split(), "prc", "accuracy", "f1", "sid", "earthmovers"]:
+        assert alias in list(MetricRegistry)
+        assert MetricStack(alias.upper().replace("-", "_")).keys() == [alias]
+    with pytest.raises(KeyError, match="Did you mean 'rmse'"):
+        MetricRegistry["rsme"]
+
+
+def test_registering_your_own():
+    registry = Registry()
+    registry.register("fpr")(FalsePositiveRate)
+    assert list(registry) == ["fpr", "false_positive_rate"]
+    assert registry.create("FPR", from_logits=True).alias == "fpr"
+    with pytest.raises(ValueError, match="already names FalsePositiveRate"):
+        registry.register("FPR")(m.MSE)
+
+
+def test_a_kind_gives_short_names_their_meaning():
+    stack = stack_of("F1, auroc, perplexity", "Multiclass", {"from_logits": True})
+    assert stack.keys() == ["f1", "auroc", "perplexity"]
+    assert type(stack.f1) is m.CategoricalF1
+    assert stack.auroc.from_logits
+    assert stack_of({"strict": "f1", "mcc": {"threshold": 0.9}}, "binary").mcc.threshold == 0.9
+    with pytest.raises(TypeError, match="Did you mean 'mask_target'"):
+        stack_of(kind="binary", options={"mask_targets": -100})

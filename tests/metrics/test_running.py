@@ -1,0 +1,161 @@
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import sklearn.metrics as sk
+import torch
+from torch import tensor
+
+from lightmeter import metrics as m
+from lightmeter.metrics import MetricStack, MultiHeadMetric, Running, TensorDict
+from lightmeter.metrics.streaming import backlog
+
+
+def test_importing_metrics_and_callbacks_stays_light():
+    code = """
+import sys, lightmeter.metrics
+print([n for n in ("lightning", "mlflow", "hydra", "sympy", "scipy") if n in sys.modules])
+import lightning.pytorch
+before = set(sys.modules)
+import lightmeter.callbacks
+print([n for n in ("mlflow", "matplotlib") if n in set(sys.modules) - before])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["[]", "[]"]
+
+
+def test_equal_statistics_are_shared_and_others_never():
+    stack = MetricStack("accuracy", "f1", m.BinaryRecall(), strict=m.BinaryAccuracy(threshold=0.9))
+    kinds = [type(each).__name__ for each in stack.plan.heads[0].statistics.values()]
+    assert kinds.count("BinaryCounts") == 2
+    running = Running(stack)
+    running.update(tensor([0.95]), tensor([1]))  # Both thresholds agree on the first batch.
+    running.update(tensor([0.7]), tensor([1]))
+    assert (running.average["accuracy"], running.average["strict"]) == (1, 0.5)
+
+
+def test_what_waits_stays_within_the_budget():
+    running = Running(m.MSE())
+    for step in range(5000):
+        running.update(torch.ones(1 + step % 1500), torch.zeros(1 + step % 1500))
+        (accumulator,) = running._accumulators
+        assert accumulator._backlog.size <= backlog.CPU_BUDGET.waiting
+        assert len(accumulator._backlog.slots) <= 1024
+    assert running.average == 1
+
+
+def test_batches_of_changing_shape_dtype_and_keywords(backend):
+    running = Running(m.MAE())
+    running.update(torch.ones(2, 3), torch.zeros(2, 3))
+    running.update(torch.full((2, 5), 2.0).half(), torch.zeros(2, 5), sample_weight=0.5)
+    running.update(np.full(4, 3.0), [0, 0, 0, math.nan], mask=[1, 1, 0, 1])
+    running.update(tensor(4.0), tensor([0]))
+    running.update(torch.full((3, 2), 5.0), torch.zeros(3, 2), mask=tensor([[True, False]]))
+    assert running.average == pytest.approx((6 + 10 + 6 + 4 + 15) / (6 + 5 + 2 + 1 + 3))
+    assert running.compute().dtype == torch.float64
+
+
+def test_classes_on_the_first_axis_are_not_joined_as_rows():
+    running, scores = Running(m.CategoricalAccuracy(class_dim=0)), torch.eye(3)
+    running.update(scores, tensor([0, 1, 2]))
+    running.update(scores, tensor([0, 0, 0]))
+    assert running.average == pytest.approx(4 / 6)
+
+
+def test_a_change_in_the_number_of_classes_raises_at_once():
+    running = Running(m.CategoricalF1())
+    running.update(torch.eye(3), torch.arange(3))
+    with pytest.raises(ValueError, match="scores 4 classes, but earlier ones scored 3"):
+        running.update(torch.eye(4), torch.arange(4))
+    running.reset()
+    running.update(torch.eye(4), torch.arange(4))
+    assert running.average == pytest.approx(1)
+
+
+def test_a_batch_that_one_head_refuses_reaches_none():
+    running = Running(MultiHeadMetric(a=m.MAE(), b=m.MAE()))
+    ones = torch.ones(2)
+    running.update({"a": ones, "b": ones}, {"a": ones, "b": ones})
+    with pytest.raises(ValueError, match="Head 'b'"):
+        running.update({"a": ones * 9, "b": torch.ones(3)}, {"a": ones, "b": ones})
+    assert running.average == {"a": 0, "b": 0}
+
+
+def test_keywords_by_head_and_heads_without_data():
+    running = Running(MultiHeadMetric(a=m.MAE(), b=m.MAE(), c=m.MAE()))
+    x, y = tensor([1.0, 3.0]), torch.zeros(2)
+    running.update({"a": x, "b": x, "c": None}, dict.fromkeys("abc", y), mask={"a": x < 2})
+    assert running.average == pytest.approx({"a": 1, "b": 2, "c": math.nan}, nan_ok=True)
+
+
+def test_a_keyword_that_nobody_takes_warns_once():
+    running = Running(m.MSE())
+    with pytest.warns(UserWarning, match="takes 'weights'") as caught:
+        running.update(torch.ones(2), torch.ones(2), weights=torch.ones(2))
+        running.update(torch.ones(2), torch.ones(2), weights=torch.ones(2))
+    assert len(caught) == 1
+
+
+def test_a_half_precision_loss_does_not_stall():
+    running = Running(lambda inputs, targets: inputs.mean())
+    for _ in range(1000):
+        running.update(torch.ones(3, dtype=torch.bfloat16), torch.ones(3))
+    assert running.average == 1
+
+
+def test_a_large_mean_does_not_cancel(backend):
+    rng = np.random.default_rng(0)
+    y = 1e9 + rng.normal(size=1000)
+    x = y + rng.normal(size=1000) * 1e-3
+    running = Running(m.R2Score())
+    for part in np.split(np.arange(1000), 10):
+        running(x[part], y[part])
+    assert 1 - running.average == pytest.approx(1 - sk.r2_score(y, x), rel=1e-4)
+
+
+@pytest.mark.parametrize("weight", [None, [0.1, 0.7, 0.3]])
+def test_constant_data_is_seen_as_constant(backend, weight):
+    running = Running(MetricStack("r2", "pearson", "spearman"))
+    for _ in range(3):
+        running(np.array([1.0, 2.0, 4.0]), np.full(3, 0.1), sample_weight=weight)
+    want = {"r2": 0, "pearson": math.nan, "spearman": math.nan}
+    assert running.average == pytest.approx(want, nan_ok=True)
+
+
+def test_a_metric_added_since_the_state_was_saved_is_nan_until_reset():
+    x, y = tensor([1.0, 2.0]), torch.zeros(2)
+    before, after = Running(MetricStack("mse", "r2")), Running(MetricStack("rmse", "mae"))
+    before.update(x, y)
+    after.load_state_dict(before.state_dict())
+    after.update(x, y)
+    again = after.fresh()
+    again.load_state_dict(after.state_dict())
+    assert again.average == pytest.approx({"rmse": 2.5**0.5, "mae": math.nan}, nan_ok=True)
+    after.reset()
+    after.update(x, y)
+    assert after.average["mae"] == 1.5
+
+
+def test_state_from_a_later_release_and_other_metrics_are_refused():
+    with pytest.raises(ValueError, match="Upgrade lightmeter"):
+        Running(m.MSE()).load_state_dict({"version": 2})
+    with pytest.raises(ValueError, match="gather different things"):
+        Running(m.MSE()).merge(Running(m.MAE()))
+
+
+def test_to_moves_the_state_and_returns_the_wrapper():
+    running = Running(m.MSE())
+    running.update(torch.ones(2), torch.zeros(2))
+    assert running.to("meta") is running
+    assert running.compute().is_meta
+
+
+def test_tensor_dict():
+    values = TensorDict(a=tensor([1.0, 2.0]), b=TensorDict(c=tensor([3.0, 6.0])))
+    assert values[1].item() == {"a": 2, "b": {"c": 6}}
+    assert (1 - values[0] / values[1]).item() == {"a": 0.5, "b": {"c": 0.5}}
+    assert [values[0].min(), values[0].max(), values[0].sum(), values[0].mean()] == [1, 3, 4, 2]
+    assert values.to("meta").b.c.is_meta
+    with pytest.raises(KeyError, match="keys differ"):
+        values + TensorDict(a=1)
