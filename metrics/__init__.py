@@ -65,6 +65,7 @@ from lightmeter.metrics.regression import (
     SpearmanCorrCoef,
 )
 from lightmeter.metrics.spectral import SID, Wasserstein
+from lightmeter.metrics.streaming.bootstrap import Bootstrap
 from lightmeter.metrics.streaming.running import Running
 from lightmeter.metrics.streaming.scores import Score
 
@@ -91,6 +92,7 @@ __all__ = [
     "BinaryPrecision",
     "BinaryRecall",
     "BinarySpecificity",
+    "Bootstrap",
     "BoundedMAE",
     "BoundedMSE",
     "BoundedRMSE",

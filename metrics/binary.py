@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.arrays import Array
@@ -45,16 +45,22 @@ class BinaryMetric(CellMetric):
 
 @options
 class DecisionMetric(BinaryMetric):
-    """A formula of `Counts`, where positive means a probability above `threshold`."""
+    """A formula of `Counts`, where positive means a probability above `threshold`.
 
-    threshold: float = field(default=0.5, kw_only=True)
+    With `tasks`, each may have a threshold of its own.
+    """
+
+    threshold: float | Sequence[float] = field(default=0.5, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set_number("threshold", 0, 1)
+        cuts = tuple(naming.number("threshold", t, 0, 1) for t in naming.as_list(self.threshold))
+        if len(cuts) not in (1, len(self.task_names) or 1):
+            raise ValueError(f"There are {len(cuts)} thresholds for {len(self.task_names)} tasks.")
+        self._set(threshold=cuts if len(cuts) > 1 else cuts[0])
 
     def statistic(self) -> Statistic:
-        return BinaryCounts(self.reader, self.threshold, self.from_logits)
+        return BinaryCounts(self.reader, cast("float", self.threshold), self.from_logits)
 
 
 class SoftMetric(BinaryMetric):

@@ -1,6 +1,6 @@
 """A monitor's work during one pass of validation or testing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -10,20 +10,34 @@ from lightmeter.callbacks import steps
 from lightmeter.callbacks.monitor import padding, publisher
 from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.meters import Meter, Ranks
+from lightmeter.callbacks.monitor.meters import Ranks
 from lightmeter.callbacks.monitor.publisher import Publisher
+from lightmeter.metrics import Bootstrap
+from lightmeter.metrics.core.head import Member, Path
 
 
 class Evaluation:
     """A meter per dataloader. Ranks meet once, at the end, so their shares may differ in length."""
 
-    def __init__(self, trainer: Trainer, gauge: Gauge, stage: str) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        gauge: Gauge,
+        stage: str,
+        extra: Sequence[Member],
+        level: float | None,
+    ) -> None:
         self.gauge = gauge
+        self.level = level  # of confidence intervals
         self.stage = stage
         loaders = trainer.test_dataloaders if stage == "test" else trainer.val_dataloaders
         counts = trainer.num_test_batches if stage == "test" else trainer.num_val_batches
         self.loaders = dict(_named(loaders, len(counts)))
-        self.meters: list[Meter] = [gauge.empty.fresh() for _ in self.loaders]
+        empty = gauge.meter(extra)
+        self.meters = [empty.fresh() for _ in self.loaders]
+        self._bootstraps = [
+            Bootstrap(empty.metrics.fn, rank=trainer.global_rank) for _ in self.loaders if level
+        ]
         self._in_order = list(self.loaders.values())
         self._is_shared = trainer.world_size > 1
         self._is_one_stream = len(self.loaders) == 1
@@ -35,7 +49,10 @@ class Evaluation:
             return
         if self._is_shared and padding.is_only_padding(self._in_order[loader or 0], batch_idx):
             return
-        self.meters[loader or 0].update(self.gauge.read(self.stage, outputs, batch))
+        step = self.gauge.read(self.stage, outputs, batch)
+        self.meters[loader or 0].update(step)
+        if self._bootstraps and step.preds is not None and step.targets is not None:
+            self._bootstraps[loader or 0].update(step.preds, step.targets, **step.extras)
 
     def close(self, trainer: Trainer, ranks: Ranks) -> list[Results]:
         """The results of all ranks. A sanity check has none, but its wrong values raise."""
@@ -46,11 +63,20 @@ class Evaluation:
             for meter in meters:
                 meter.metrics.values()
             return []
+        intervals = self._intervals(ranks) or [{}] * len(meters)
         return [
-            self.gauge.results(meter, self.stage, None if self._is_one_stream else name)
-            for name, meter in zip(self.loaders, meters, strict=True)
+            self.gauge.results(meter, self.stage, None if self._is_one_stream else name, own)
+            for name, meter, own in zip(self.loaders, meters, intervals, strict=True)
             if not meter.is_empty
         ]
+
+    def _intervals(self, ranks: Ranks) -> list[dict[Path, tuple[float, float]]]:
+        if not self.level:
+            return []
+        everyones = ranks.combine([bootstrap.running for bootstrap in self._bootstraps])
+        for bootstrap, running in zip(self._bootstraps, everyones, strict=True):
+            bootstrap.running = running
+        return [bootstrap.intervals(self.level) for bootstrap in self._bootstraps]
 
 
 def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch: bool) -> None:

@@ -10,7 +10,8 @@ from lightmeter.callbacks.monitor.pairings import Key
 from lightmeter.callbacks.monitor.step_reader import Step, StepReader, shifted
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.metrics import Direction, MetricStack, MultiHeadMetric, Running
-from lightmeter.metrics.core.head import Path
+from lightmeter.metrics.core.head import Member, Path
+from lightmeter.metrics.core.probe import Members
 
 
 @dataclass
@@ -32,10 +33,19 @@ class Gauge:
         self.empty = Meter(Running(measure, self.groups))
         plan = self.empty.metrics.plan
         self.reader = StepReader(self.paths, self.heads, plan)
-        self._directions = {"/".join(path): metric.direction for _, path, metric in plan.members}
+        self.members = plan.members
+        self._directions = {
+            "/".join(path): keys.direction_of(metric) for _, path, metric in self.members
+        }
         if "loss" in self._directions:
             raise ValueError("The key 'loss' is the step's own. Give that metric another name.")
         self._directions["loss"] = Direction.MINIMIZE
+
+    def meter(self, extra: Sequence[Member] = ()) -> Meter:
+        """An empty meter, with further members if there are any."""
+        if not extra:
+            return self.empty.fresh()
+        return Meter(Running(Members([*self.members, *extra]), self.groups))
 
     def read(self, stage: str, outputs: Any, batch: Any) -> Step:
         """A step's values, ready for a meter."""
@@ -44,10 +54,16 @@ class Gauge:
             step = shifted(step, self.shift)
         return self.units[stage].restore(step) if stage in self.units else step
 
-    def results(self, meter: Meter, stage: str, loader: str | None = None) -> keys.Results:
+    def results(
+        self,
+        meter: Meter,
+        stage: str,
+        loader: str | None = None,
+        intervals: Mapping[Path, tuple[float, float]] | None = None,
+    ) -> keys.Results:
         """An epoch's values under their keys."""
         stem = f"{self.prefix}{stage}/" + ("" if loader is None else f"{loader}/")
-        return keys.epoch_results(meter, stage, stem, self.classes)
+        return keys.epoch_results(meter, stage, stem, self.classes, intervals or {})
 
     def nothing_returned(self, stage: str) -> ValueError:
         """The error for an epoch in which every step returned None."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightmeter.callbacks.monitor.meters import Meter
-from lightmeter.metrics import Direction, Score
+from lightmeter.metrics import Direction, Metric, Score
 from lightmeter.metrics.core.head import Path
+from lightmeter.metrics.core.probe import Probe
 
 MAX_UNNAMED_CLASSES = 100
 
@@ -35,12 +36,20 @@ def step_values(meter: Meter, stem: str) -> dict[str, float]:
 
 
 def epoch_results(
-    meter: Meter, stage: str, stem: str, classes: Mapping[Path, Sequence[str]]
+    meter: Meter,
+    stage: str,
+    stem: str,
+    classes: Mapping[Path, Sequence[str]],
+    intervals: Mapping[Path, tuple[float, float]],
 ) -> Results:
     """An epoch's values and their parts. `classes` has the class names of each head."""
     results = Results(stage, stem, meter, meter.metrics.scores(), _loss(meter, stem + "loss"))
-    for route, path, _ in meter.metrics.plan.members:
+    for route, path, metric in meter.metrics.plan.members:
+        if isinstance(metric, Probe):
+            del results.scores[path]
+            continue
         score, key = results.scores[path], stem + "/".join(path)
+        score.interval = intervals.get(path)
         results.headlines.update(_scalars(key, score.value))
         results.breakdowns.update(_parts(key, score, classes.get(route)))
         support = stem + "/".join([*route, "support"])
@@ -49,6 +58,14 @@ def epoch_results(
         for kind, parts in (("task", score.support_by_task), ("group", score.support_by_group)):
             results.breakdowns.update(_scalars(f"{support}_by_{kind}", parts))
     return results
+
+
+def direction_of(metric: Metric) -> Direction | None:
+    """Which way a metric gets better, if one way does."""
+    try:
+        return metric.direction
+    except ValueError:  # a mixture of costs and profits
+        return None
 
 
 def class_names(score: Score, names: Sequence[str] | None) -> Sequence[str]:
@@ -60,6 +77,8 @@ def class_names(score: Score, names: Sequence[str] | None) -> Sequence[str]:
 
 
 def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tuple[str, float]]:
+    if score.interval:
+        yield from zip((f"{key}_ci_low", f"{key}_ci_high"), score.interval, strict=True)
     if score.by_class and (classes or len(score.by_class) <= MAX_UNNAMED_CLASSES):
         named = dict(zip(class_names(score, classes), score.by_class, strict=True))
         yield from _scalars(f"{key}_by_class", named)
@@ -70,8 +89,8 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
     for kind, parts in (("classes", score.by_class), ("tasks", score.by_task.values())):
         if (scored := sum(not math.isnan(part) for part in parts)) < len(parts):
             yield f"{key}_scored_{kind}", float(scored)
-    if score.by_group and score.metric.direction:
-        worst = min if score.metric.direction is Direction.MAXIMIZE else max
+    if score.by_group and (direction := direction_of(score.metric)):
+        worst = min if direction is Direction.MAXIMIZE else max
         defined = (value for value in score.by_group.values() if not math.isnan(value))
         yield f"{key}_worst_group", worst(defined, default=math.nan)
 

@@ -1,11 +1,12 @@
 """How other callbacks build on a monitor, wherever they stand in the list."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 
 from lightmeter.callbacks.monitor.keys import Results
+from lightmeter.metrics.core.head import Member
 
 if TYPE_CHECKING:
     from lightmeter.callbacks.monitor.monitor import MetricMonitor
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
 
 class Listener(Callback):
     """A callback that monitors call, on every rank, before anything is checkpointed."""
+
+    def extra_members(self, monitor: "MetricMonitor", stage: str) -> Iterable[Member]:
+        """More to gather in the pass of "val" or "test" that is about to start.
+
+        Equal statistics are shared with the monitor's metrics. A `Probe` is never logged.
+        """
+        return ()
 
     def on_results(
         self, trainer: Trainer, monitor: "MetricMonitor", results: Sequence[Results]

@@ -117,10 +117,13 @@ class Ranks:
             )
         return cls((trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
 
-    def gather(self, meters: Sequence[Meter]) -> list[Meter]:
+    def combine(self, runnings: Sequence[Running]) -> list[Running]:
         """Copies on the host that hold every rank's rows."""
-        runnings = [running for meter in meters for running in (meter.metrics, meter.loss)]
-        copies = combined(runnings, shard=self.shard, local=self.shard is None)
+        return combined(runnings, shard=self.shard, local=self.shard is None)
+
+    def gather(self, meters: Sequence[Meter]) -> list[Meter]:
+        """The same for meters, still in one exchange."""
+        copies = self.combine([part for meter in meters for part in (meter.metrics, meter.loss)])
         return [Meter(*copies[at : at + 2]) for at in range(0, len(copies), 2)]
 
 

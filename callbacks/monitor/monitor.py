@@ -43,6 +43,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
         target_scale: What they were then divided by.
         scaled_stages: The stages whose steps return standardised values.
         shift: How many positions ahead each prediction looks: 1 for the next token.
+        intervals: A level such as 0.95, for confidence intervals on test values.
         stages: The stages to measure.
         prefix: What every key starts with. Monitors of one trainer need different ones.
         prog_bar: Keys or patterns to show on the progress bar; True for all.
@@ -67,6 +68,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
         target_scale: Any = None,
         scaled_stages: str | Sequence[str] = choices.STAGES,
         shift: int = 0,
+        intervals: float | None = None,
         stages: str | Sequence[str] = choices.STAGES,
         prefix: str = "",
         prog_bar: bool | str | Sequence[str] = ("train/loss_step", "val/loss"),
@@ -83,6 +85,8 @@ class MetricMonitor(naming.Spellchecked, Callback):
             units = Units(target_mean, target_scale, self.gauge.heads)
             self.gauge.units = dict.fromkeys(choices.stages("scaled_stages", scaled_stages), units)
         self.stages = choices.stages("stages", stages)
+        level = 0.95 if intervals is True else intervals
+        self.intervals = naming.number("intervals", level, 0.5, 0.999) if level else None
         self.by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         self.drop_padding = naming.flag("drop_padding", drop_padding)
         self.results: dict[str, list[Results]] = {}  # each stage's latest, one per dataloader
@@ -207,7 +211,10 @@ class MetricMonitor(naming.Spellchecked, Callback):
         """Start a pass."""
         stage = "test" if trainer.testing else "val"
         self._begin(trainer, stage)
-        self._evaluation = Evaluation(trainer, self.gauge, stage) if stage in self.stages else None
+        if stage in self.stages:
+            extra = [m for each in listeners(trainer) for m in each.extra_members(self, stage)]
+            level = self.intervals if stage == "test" else None
+            self._evaluation = Evaluation(trainer, self.gauge, stage, extra, level)
 
     def on_validation_batch_end(
         self,

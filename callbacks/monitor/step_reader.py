@@ -34,6 +34,11 @@ class StepReader:
         known = {"preds", "targets", *_OWN_KEYS, *plan.keywords}
         if not plan.takes_any_keyword:
             naming.refuse_unknown("`extras`", paths, sorted(known))
+        if taken := plan.keywords & {"preds", "targets", *_OWN_KEYS}:
+            raise ValueError(
+                f"A metric has a parameter {taken.pop()!r}, a key that means something else in a "
+                "step's output. Rename the parameter."
+            )
         self.heads = heads
         self.sources = {name: self._source(name, path) for name, path in paths.items()}
         self.taps: list[Tap] = []

@@ -72,12 +72,7 @@ class CellMetric(Metric):
         vars(self).update(tidied)
 
     def _set_number(self, option: str, low: float, high: float = math.inf) -> None:
-        """Tidy a numeric option, which YAML may have read as text, and check its range."""
-        value = getattr(self, option)
-        number = float(value) if isinstance(value, str) else value
-        if number is None or not low <= number <= high:
-            raise ValueError(f"{option} must be a number from {low} to {high}, not {value!r}.")
-        self._set(**{option: number})
+        self._set(**{option: naming.number(option, getattr(self, option), low, high)})
 
     def _set_count(self, option: str, low: int) -> None:
         """Tidy a whole-number option, which may have been typed as 1e3."""

@@ -80,12 +80,12 @@ class Head:
         self.needs: list[tuple[str, ...]] = []
         self.grouped_needs: list[tuple[str, ...]] = []
         for member in members:
-            statistics = member.metric.statistics()
+            statistics: Sequence[Any] = member.metric.statistics()
             self.needs.append(enrol(member, statistics))
             grouped = [
                 replace(statistic, reader=replace(statistic.reader, groups=groups))
                 for statistic in statistics
-                if groups and statistic.reader
+                if groups and hasattr(member.metric, "by_group")
             ]
             self.grouped_needs.append(enrol(member, grouped) if grouped else ())
         self.eager = [p for p in passes.values() if p.reader is None or p.reader.eager]

@@ -1,5 +1,6 @@
 """Stacks from what a config holds: short names, read as a kind of problem means them."""
 
+import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ KINDS = {
     "binary": ("binary_", ("accuracy", "precision", "recall", "f1", "auroc")),
     "multiclass": ("categorical_", ("accuracy", "precision", "recall", "f1")),
     "multilabel": ("binary_", ("accuracy", "precision", "recall", "f1", "auroc")),
+    "cost": ("binary_", ("cost", "savings", "accuracy", "precision", "recall")),
     "regression": ("", ("rmse", "mae", "r2")),
     "spectral": ("", ("sid", "earthmovers")),
 }
@@ -31,6 +33,10 @@ def stack_of(
     prefix, defaults = KINDS[naming.one_of("kind", kind, KINDS)] if kind else ("", None)
     if metrics is None and defaults is None:
         raise ValueError(f"Give some metrics, or a kind: {', '.join(KINDS)}.")
+    if "matrix" in (options or {}):  # It registers its strategies, and is slow to import.
+        importlib.import_module("lightmeter.metrics.cost")
+    elif defaults is KINDS["cost"][1]:
+        raise ValueError("The cost kind needs options.matrix, such as {fp_cost: 1, fn_cost: 20}.")
     shared = {name: value for name, value in (options or {}).items() if value is not None}
     if shared:
         known = {
@@ -44,7 +50,7 @@ def stack_of(
         inherited = {k: v for k, v in shared.items() if taken is None or k in taken}
         metric = MetricRegistry.create(full_name, **{**inherited, **own})
         if full_name != name:
-            vars(metric)["alias"] = metric.alias.removeprefix(prefix)
+            vars(metric)["alias"] = metric.alias[len(prefix) :]
         return metric
 
     members = []

@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import math
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -68,6 +69,17 @@ def flag(option: str, value: Any) -> bool:
     if isinstance(value, str):
         return one_of(option, value, ("true", "false", "yes", "no")) in ("true", "yes")
     return bool(value)
+
+
+def number(option: str, value: Any, low: float, high: float = math.inf) -> float:
+    """A numeric option within its range. YAML reads some numbers, such as 1e-3, as text."""
+    try:
+        found: float = value if isinstance(value, int) else float(value)
+    except (TypeError, ValueError):
+        found = math.nan
+    if not low <= found <= high:
+        raise ValueError(f"{option} must be a number from {low} to {high}, not {value!r}.")
+    return found
 
 
 def as_list(value: Any) -> list[Any]:

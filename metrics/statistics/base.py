@@ -38,6 +38,18 @@ class Statistic:
         """The state of two disjoint sets of rows together. By default, entries add up."""
         return add(first, second)
 
+    def reweighted(self, state: State, weights: Any) -> State:
+        """From a host state by group, one by row of `weights`, which weights every group anew.
+
+        This default is right wherever `merge` adds.
+        """
+
+        def mix(lanes: Any) -> Any:
+            by_group = lanes.reshape(weights.shape[1], -1)
+            return (weights @ by_group).reshape(-1, *lanes.shape[1:])
+
+        return {k: mix(v) if getattr(v, "ndim", 0) else v for k, v in state.items()}
+
     def finish(self, state: State) -> Any:
         """The summary that formulas are given. Work done here is shared by all of them."""
         return state

@@ -26,7 +26,7 @@ class Counts(NamedTuple):
 class BinaryCounts(Statistic):
     """The four outcomes of `score > threshold`. Without a threshold, probabilities are summed."""
 
-    threshold: float | None = 0.5
+    threshold: float | tuple[float, ...] | None = 0.5
     from_logits: bool = False
 
     def from_batch(self, cells: Cells) -> State:
@@ -36,10 +36,16 @@ class BinaryCounts(Statistic):
             yes = sigmoid(scores) if self.from_logits else scores
             no = 1 - yes
         else:
-            yes = cells.inputs > (_logit(self.threshold) if self.from_logits else self.threshold)
+            yes = cells.inputs > self._cut(self.threshold, cells.inputs)
             no = ~yes
         outcomes = (yes * positive, yes * negative, no * positive, no * negative)
         return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
+
+    def _cut(self, threshold: float | tuple[float, ...], scores: Array) -> Array:
+        if isinstance(threshold, tuple):
+            cuts = arrays.constant([self._cut(each, scores) for each in threshold], scores)
+            return arrays.cast(cuts, str(scores.dtype).removeprefix("torch."))
+        return _logit(threshold) if self.from_logits else threshold
 
     def finish(self, state: State) -> Counts:
         return Counts(*(arrays.real(state[name]) for name in Counts._fields))

@@ -50,6 +50,18 @@ class Moments(Statistic):
         products = [one + other + between * apart for one, other, apart in parts]
         return CoMoments(weight, a.x + dx * share, a.y + dy * share, *products)._asdict()
 
+    def reweighted(self, state: State, weights: Array) -> State:
+        groups = CoMoments(**{k: v.reshape(weights.shape[1], -1) for k, v in state.items()})
+        heaviest = groups.weight.argmax(0), range(groups.weight.shape[1])
+        x_pivot, y_pivot = groups.x[heaviest], groups.y[heaviest]
+        x, y = groups.x - x_pivot, groups.y - y_pivot
+        weight = weights @ groups.weight
+        dx, dy = (ratio(weights @ (groups.weight * each), weight) for each in (x, y))
+        parts = zip(groups[3:], _products(x, y), _products(dx, dy), strict=True)
+        products = [weights @ (own + groups.weight * far) - weight * p for own, far, p in parts]
+        mixed = CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)
+        return {name: lanes.reshape(-1) for name, lanes in mixed._asdict().items()}
+
     def finish(self, state: State) -> CoMoments:
         return CoMoments(**state)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightmeter.metrics import arrays
@@ -45,11 +46,21 @@ class Kept(Statistic):
             chunks[-2:] = [_join(chunks[-2:])]
         return {"chunks": chunks, "size": size}
 
+    def reweighted(self, state: State, weights: Array) -> State:
+        kept, tasks = _join(state["chunks"]), self.reader.tasks or 1
+        weight = weights[:, kept["lane"] // tasks] * kept.get("weight", 1)
+        replicate, row = np.nonzero(weight.any(-1))
+        lane = replicate[:, None] * tasks + np.arange(tasks)
+        chunk = {name: column[row] for name, column in kept.items()}
+        chunk.update(weight=weight[replicate, row], lane=lane)
+        return {**state, "chunks": [chunk], "groups": len(weights)}
+
     def rows(self, state: State) -> tuple[dict[str, Array], Array, int]:
         """All that was kept, lane numbers that broadcast to its cells, and the number of lanes."""
         kept, tasks = _join(state["chunks"]), self.reader.tasks or 1
         if "lane" in kept:
-            return kept, arrays.cast(kept["lane"], "int64"), tasks * (self.reader.groups or 1)
+            groups = state.get("groups") or self.reader.groups or 1
+            return kept, arrays.cast(kept["lane"], "int64"), tasks * groups
         return kept, arrays.arange(tasks, kept["scores"]), tasks
 
 

@@ -101,20 +101,20 @@ class Running:
     def values(self, whole: bool = False) -> dict[Path, Any]:
         """Each metric's value, by the keys that lead to it. `whole`: this is all of the data."""
         found = {}
-        for head, states in zip(self.plan.heads, self._checked_on_host(whole), strict=True):
+        for head, states in zip(self.plan.heads, self.host_states(whole), strict=True):
             found.update(scores.values(head, states))
         return found
 
     def scores(self) -> dict[Path, scores.Score]:
         """Like `values`, with each one's support and its parts by class, task and group."""
         found = {}
-        for head, states in zip(self.plan.heads, self._checked_on_host(True), strict=True):
+        for head, states in zip(self.plan.heads, self.host_states(True), strict=True):
             found.update(scores.scores(head, states, self.groups))
         return found
 
     def summaries(self, *path: str) -> tuple[Metric, list[Any]]:
         """The member at these keys, and on the host its census and summaries: none without rows."""
-        for head, states in zip(self.plan.heads, self._checked_on_host(True), strict=True):
+        for head, states in zip(self.plan.heads, self.host_states(), strict=True):
             for member, needs in zip(head.members, head.needs, strict=True):
                 if member.path == path:
                     with arrays.quietly():
@@ -176,7 +176,8 @@ class Running:
     def _states(self) -> list[States]:
         return [accumulator.states() for accumulator in self._accumulators]
 
-    def _checked_on_host(self, whole: bool) -> list[States]:
+    def host_states(self, whole: bool = False) -> list[States]:
+        """Each head's states as NumPy arrays, after raising for any wrong value."""
         all_states: list[States] = _on_host([self])[0]
         for head, states in zip(self.plan.heads, all_states, strict=True):
             head.raise_faults(states)

@@ -12,6 +12,7 @@ from lightmeter.metrics import arrays
 from lightmeter.metrics.core.cell_metric import CellMetric
 from lightmeter.metrics.core.head import Head, Path, States, Summaries
 from lightmeter.metrics.core.metric import Metric
+from lightmeter.metrics.core.probe import Probe
 from lightmeter.metrics.maths import mean_of_defined
 
 
@@ -22,6 +23,7 @@ class Score:
     metric: Metric
     value: Any  # a float; for counts, a mapping of them or a matrix as lists
     support: float | None = None
+    interval: tuple[float, float] | None = None
     by_class: list[float] = field(default_factory=list)
     by_task: dict[str, Any] = field(default_factory=dict)
     by_group: dict[str, Any] = field(default_factory=dict)
@@ -79,7 +81,7 @@ def _values(head: Head, summaries: Summaries) -> dict[Path, Any]:
     found = {}
     with arrays.quietly():
         for (_, path, metric), needs in zip(head.members, head.needs, strict=True):
-            gathered = summaries(needs)
+            gathered = None if isinstance(metric, Probe) else summaries(needs)
             found[path] = _plain(metric.evaluate(*gathered)) if gathered else math.nan
     return found
 

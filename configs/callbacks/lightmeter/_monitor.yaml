@@ -15,6 +15,7 @@ metrics:
   target_scale: null
   scaled_stages: [train, val, test]
   shift: 0
+  intervals: null # such as 0.95
   stages: [train, val, test]
   prefix: ""
   prog_bar: [train/loss_step, val/loss]
