@@ -16,3 +16,4 @@ callbacks:
   metrics:
     kind: {digit: multiclass, odd: binary}
     prog_bar: [train/loss_step, val/digit/accuracy]
+    intervals: 0.95

@@ -21,3 +21,4 @@ callbacks:
       tasks: [hdl, triglycerides, glucose, progression]
     target_mean: datamodule.target_mean
     target_scale: datamodule.target_scale
+    intervals: 0.95
