@@ -41,6 +41,11 @@ class Gauge:
             raise ValueError("The key 'loss' is the step's own. Give that metric another name.")
         self._directions["loss"] = Direction.MINIMIZE
 
+    @property
+    def names(self) -> list[str]:
+        """The keys, without their stage, of the values that are single numbers."""
+        return ["loss", *("/".join(path) for _, path, m in self.members if not m.is_count)]
+
     def meter(self, extra: Sequence[Member] = ()) -> Meter:
         """An empty meter, with further members if there are any."""
         if not extra:

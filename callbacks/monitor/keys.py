@@ -21,6 +21,7 @@ class Results:
     stem: str  # what its keys start with, such as "val/" or "ema/val/noisy/"
     meter: Meter
     scores: dict[Path, Score]
+    epoch: int = 0
     headlines: dict[str, float] = field(default_factory=dict)
     breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only
 
@@ -43,7 +44,8 @@ def epoch_results(
     intervals: Mapping[Path, tuple[float, float]],
 ) -> Results:
     """An epoch's values and their parts. `classes` has the class names of each head."""
-    results = Results(stage, stem, meter, meter.metrics.scores(), _loss(meter, stem + "loss"))
+    results = Results(stage, stem, meter, meter.metrics.scores())
+    results.headlines.update(_loss(meter, stem + "loss"))
     for route, path, metric in meter.metrics.plan.members:
         if isinstance(metric, Probe):
             del results.scores[path]

@@ -1,10 +1,11 @@
 """How other callbacks build on a monitor, wherever they stand in the list."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.metrics.core.head import Member
 
@@ -28,7 +29,20 @@ class Listener(Callback):
         """An epoch has ended, with one of `results` per dataloader."""
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    """The trainer's callbacks."""
+    return trainer.callbacks  # type: ignore[attr-defined,no-any-return]
+
+
 def listeners(trainer: Trainer) -> list[Listener]:
     """The trainer's listeners."""
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    return [callback for callback in callbacks if isinstance(callback, Listener)]
+    return [callback for callback in callbacks_of(trainer) if isinstance(callback, Listener)]
+
+
+def monitors_in(asker: Callback, callbacks: Iterable[Any]) -> "list[MetricMonitor]":
+    """The monitors among these callbacks; a `ValueError` if `asker` has none to listen to."""
+    if found := [
+        callback for callback in callbacks if isinstance(vars(callback).get("gauge"), Gauge)
+    ]:
+        return found
+    raise ValueError(f"{type(asker).__name__} needs a MetricMonitor among the callbacks. Add one.")

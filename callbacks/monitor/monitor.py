@@ -89,7 +89,6 @@ class MetricMonitor(naming.Spellchecked, Callback):
         self.intervals = naming.number("intervals", level, 0.5, 0.999) if level else None
         self.by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         self.drop_padding = naming.flag("drop_padding", drop_padding)
-        self.results: dict[str, list[Results]] = {}  # each stage's latest, one per dataloader
         self._shown = choices.shown(prog_bar, prefix)
         self._state_key = self._generate_state_key(prefix=prefix)
         self._ranks = Ranks()
@@ -99,6 +98,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
+        self.results: dict[str, list[Results]] = {}  # each stage's latest, one per dataloader
         self.publisher = Publisher(self._shown)
         self._training = Training(self.gauge, self.publisher, self.by_epoch)
         self._is_judged = True  # whether an epoch has ended since the latest values came
@@ -203,7 +203,8 @@ class MetricMonitor(naming.Spellchecked, Callback):
 
     def _close_training(self, trainer: Trainer, step: int, is_over: bool) -> None:
         if results := self._training.close_epoch(trainer, step, is_over):
-            self._announce(trainer, "train", [results])
+            self._remember(trainer, [results])
+            self._announce(trainer, [results])
 
     # Validation and testing
 
@@ -239,9 +240,10 @@ class MetricMonitor(naming.Spellchecked, Callback):
         poster = self.publisher if trainer.state.fn == TrainerFn.FITTING else Publisher(self._shown)
         for each in results:
             poster.post(trainer, each.headlines)
+        self._remember(trainer, results)
 
         def finish() -> None:
-            self._announce(trainer, current.stage, results)
+            self._announce(trainer, results)
             evaluation.write(trainer, poster, results, self.by_epoch)
 
         hook = "on_test_epoch_end" if current.stage == "test" else "on_validation_epoch_end"
@@ -251,8 +253,12 @@ class MetricMonitor(naming.Spellchecked, Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _announce(self, trainer: Trainer, stage: str, results: list[Results]) -> None:
-        self.results[stage], self._is_judged = results, False
+    def _remember(self, trainer: Trainer, results: list[Results]) -> None:
+        for each in results:
+            each.epoch = trainer.current_epoch
+        self.results[results[0].stage], self._is_judged = results, False
+
+    def _announce(self, trainer: Trainer, results: list[Results]) -> None:
         for listener in listeners(trainer):
             listener.on_results(trainer, self, results)
 

@@ -21,8 +21,7 @@ class Publisher:
     def post(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
         """Put values where callbacks and the progress bar read them; return those that are ours."""
         values = self.ours(trainer, values)
-        tensors = torch.tensor(list(values.values()), dtype=torch.float64).unbind()
-        posted = dict(zip(values, tensors, strict=True))
+        posted = as_tensors(values)
         self._posted.update(posted)
         self.latest.update(values)
         trainer.callback_metrics.update(posted)
@@ -46,6 +45,12 @@ class Publisher:
         if key not in self._is_shown:
             self._is_shown[key] = any(fnmatchcase(key, pattern) for pattern in self._shown)
         return self._is_shown[key]
+
+
+def as_tensors(values: Mapping[str, float]) -> dict[str, Tensor]:
+    """Values in the form that `trainer.callback_metrics` holds."""
+    tensors = torch.tensor(list(values.values()), dtype=torch.float64).unbind()
+    return dict(zip(values, tensors, strict=True))
 
 
 def write(trainer: Trainer, values: dict[str, float], step: int) -> None:

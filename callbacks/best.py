@@ -1,0 +1,144 @@
+"""Every value as of the best epoch."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightmeter.callbacks import steps
+from lightmeter.callbacks.monitor import publisher
+from lightmeter.callbacks.monitor.keys import Results
+from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
+from lightmeter.callbacks.monitor.monitor import MetricMonitor
+from lightmeter.callbacks.stored import check_version
+from lightmeter.metrics import Direction
+from lightmeter.metrics.core import naming
+
+STATE_VERSION = 1
+
+
+class BestMetrics(naming.Spellchecked, Listener):
+    """Logs `best/epoch`, and `best/<key>` for every value of the epoch that is best by `monitor`.
+
+    The direction comes from the metric. `mode` ("min" or "max") is for a key that has none.
+    """
+
+    def __init__(self, monitor: str = "val/loss", mode: str | None = None) -> None:
+        self.monitor = str(monitor)
+        self.mode = None if mode is None else naming.one_of("mode", mode, ("min", "max"))
+        self.values: dict[str, float] = {}
+        self.results: list[Results] = []  # the best epoch's, if it was in this process
+        self._stage = "val"
+        self._judged: tuple[int, int] | None = None  # when, so that several monitors count once
+        self._is_improvement = False
+
+    @property
+    def score(self) -> float | None:
+        """The best value of `monitor` so far."""
+        return self.values.get(f"best/{self.monitor}")
+
+    def mode_among(self, callbacks: Iterable[Callback]) -> str:
+        """Whether "min" or "max" is best, by the monitors among these callbacks."""
+        keys = [each.gauge.look_up(self.monitor) for each in monitors_in(self, callbacks)]
+        key = next(filter(None, keys), None)
+        if key and (key.is_step or key.stage == "test"):
+            raise ValueError(f"BestMetrics needs a val or train epoch key, not {self.monitor!r}.")
+        self._stage = key.stage if key else "val"
+        own = key.direction.value if key and key.direction else None
+        if self.mode and own and self.mode != own:
+            raise ValueError(
+                f"{self.monitor!r} is best at its {own}. Leave out mode={self.mode!r}."
+            )
+        if mode := own or self.mode:
+            return mode
+        known = [
+            f"{m.gauge.prefix}val/{n}" for m in monitors_in(self, callbacks) for n in m.gauge.names
+        ]
+        raise ValueError(
+            f"BestMetrics does not know which way {self.monitor!r} gets better. "
+            f"{naming.suggestion(self.monitor, known)} For a key of your own, set mode."
+        )
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Find the direction. A new `fit` has no best, unless its checkpoint brings one."""
+        self._direction = Direction(self.mode_among(callbacks_of(trainer)))
+        self._judged = None
+        if stage == TrainerFn.FITTING and not trainer.global_step:
+            self.values, self.results = {}, []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Show a restored best to other callbacks."""
+        trainer.callback_metrics.update(publisher.as_tensors(self.values))
+
+    def on_results(
+        self, trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]
+    ) -> None:
+        """Judge the epoch."""
+        self.judge(trainer, results[0].stage)
+
+    def judge(self, trainer: Trainer, stage: str) -> bool:
+        """Whether the stage that just ended is the best so far. Asking again changes nothing."""
+        if trainer.state.fn != TrainerFn.FITTING:
+            return False
+        now = trainer.current_epoch, trainer.fit_loop.total_batch_idx
+        if stage != self._stage or now == self._judged:
+            return now == self._judged and self._is_improvement
+        if self.monitor not in trainer.callback_metrics:
+            if stage == "train":  # It is a later monitor's.
+                return False
+            hint = naming.suggestion(self.monitor, trainer.callback_metrics)
+            raise ValueError(f"BestMetrics finds no value of {self.monitor!r}. {hint}")
+        value, best = float(trainer.callback_metrics[self.monitor]), self.score
+        sign = 1 if self._direction is Direction.MAXIMIZE else -1
+        self._judged = now
+        self._is_improvement = not math.isnan(value) and (
+            best is None or sign * value > sign * best
+        )
+        if self._is_improvement:
+            self._keep(trainer)
+        # At every epoch: MLflow's run table shows the highest step, even one from before a resume.
+        by_epoch = any(each.by_epoch for each in monitors_in(self, callbacks_of(trainer)))
+        step = trainer.current_epoch if by_epoch else steps.logger_step(trainer)
+        publisher.write(trainer, dict(self.values), step)
+        trainer.callback_metrics.update(publisher.as_tensors(self.values))
+        return self._is_improvement
+
+    def _keep(self, trainer: Trainer) -> None:
+        monitors = monitors_in(self, callbacks_of(trainer))
+        self.results = [
+            each
+            for monitor in monitors
+            for stage in ("train", "val")
+            for each in monitor.results.get(stage, ())
+            if each.epoch == trainer.current_epoch
+        ]
+        fresh = {key for each in self.results for key in each.headlines} | {self.monitor}
+        fresh -= {key for m in monitors for key in m.publisher.theirs if key != self.monitor}
+        # Of the module's own values, only those of validation are known to be this epoch's.
+        self.values = {"best/epoch": float(trainer.current_epoch)} | {
+            f"best/{key}": float(value)
+            for key, value in trainer.callback_metrics.items()
+            if key in fresh or (self._stage == "val" and key.startswith("val"))
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best so far."""
+        return {"version": STATE_VERSION, "monitor": self.monitor, "values": dict(self.values)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a checkpoint's best, if it was best by the same key."""
+        check_version(self, state_dict, STATE_VERSION)
+        values = dict(state_dict["values"]) if state_dict["monitor"] == self.monitor else {}
+        if any(values.get(k) != self.values.get(k) for k in ("best/epoch", f"best/{self.monitor}")):
+            self.results = []
+        self.values = values
+
+
+def is_improvement(trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]) -> bool:
+    """Whether these results are the best so far by the trainer's `BestMetrics`, if it has one."""
+    judges = [each for each in callbacks_of(trainer) if isinstance(each, BestMetrics)]
+    if not judges or trainer.state.fn != TrainerFn.FITTING:
+        return True
+    return judges[0].judge(trainer, results[0].stage)
