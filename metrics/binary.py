@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.arrays import Array
@@ -54,13 +54,12 @@ class DecisionMetric(BinaryMetric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        cuts = tuple(naming.number("threshold", t, 0, 1) for t in naming.as_list(self.threshold))
-        if len(cuts) not in (1, len(self.task_names) or 1):
-            raise ValueError(f"There are {len(cuts)} thresholds for {len(self.task_names)} tasks.")
-        self._set(threshold=cuts if len(cuts) > 1 else cuts[0])
+        self._set(threshold=naming.thresholds(self.threshold))
+        if isinstance(self.threshold, tuple) and len(self.threshold) != len(self.task_names):
+            raise ValueError(f"{len(self.threshold)} thresholds need as many tasks: {self.tasks}.")
 
     def statistic(self) -> Statistic:
-        return BinaryCounts(self.reader, cast("float", self.threshold), self.from_logits)
+        return BinaryCounts(self.reader, naming.thresholds(self.threshold), self.from_logits)
 
 
 class SoftMetric(BinaryMetric):

@@ -1,5 +1,6 @@
 """Metrics of cells, and what they all get: tasks, groups, undefined values and use as a loss."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import dataclass_transform
+from typing_extensions import Self, dataclass_transform
 
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
@@ -67,6 +68,14 @@ class CellMetric(Metric):
                     f"There are {len(weights)} task_weights for {len(self.task_names)} tasks."
                 )
             self._set(task_weights=weights if len(weights) > 1 else None)
+
+    def with_options(self, **changes: Any) -> Self:
+        """A copy with other options."""
+        naming.refuse_unknown(self.alias, changes, naming.option_names(type(self)) or changes)
+        twin = copy.copy(self)
+        twin._set(**changes)
+        twin.__post_init__()
+        return twin
 
     def _set(self, **tidied: Any) -> None:
         vars(self).update(tidied)

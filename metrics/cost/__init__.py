@@ -19,7 +19,7 @@ from lightmeter.metrics.cost.metric import CostMetric
 from lightmeter.metrics.cost.mixture import MixtureComponent, MixtureMetric
 from lightmeter.metrics.cost.strategies.base import Strategy
 from lightmeter.metrics.cost.strategies.empirical import AUEPC, EmpiricalMaxProfit, EmpiricalMinCost
-from lightmeter.metrics.cost.strategies.expected import Cost, LogCost, Profit, Savings
+from lightmeter.metrics.cost.strategies.expected import Cost, DecisionCost, LogCost, Profit, Savings
 from lightmeter.metrics.cost.strategies.max_profit import MaxProfit, MinCost
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "CostMatrix",
     "CostMetric",
     "Cut",
+    "DecisionCost",
     "EmpiricalMaxProfit",
     "EmpiricalMinCost",
     "LogCost",

@@ -1,6 +1,5 @@
 """What cost metrics and their mixtures share: scikit-learn's calling order, and best cuts."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -90,9 +89,8 @@ class BaseMetric(BinaryMetric):
     ) -> Self:
         """A copy with other options, and with all its parameters and strategies transformed."""
         naming.refuse_unknown(self._name, options, READING_OPTIONS)
-        twin = copy.copy(self)
-        twin._set(_passed=None, **options)
-        twin.__post_init__()
+        twin = super().with_options(**options)
+        twin._passed = None
         return twin
 
     def with_options(self, name: str | None = None, **options: Any) -> Self:

@@ -36,16 +36,10 @@ class BinaryCounts(Statistic):
             yes = sigmoid(scores) if self.from_logits else scores
             no = 1 - yes
         else:
-            yes = cells.inputs > self._cut(self.threshold, cells.inputs)
+            yes = decide(cells.inputs, self.threshold, self.from_logits)
             no = ~yes
         outcomes = (yes * positive, yes * negative, no * positive, no * negative)
         return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
-
-    def _cut(self, threshold: float | tuple[float, ...], scores: Array) -> Array:
-        if isinstance(threshold, tuple):
-            cuts = arrays.constant([self._cut(each, scores) for each in threshold], scores)
-            return arrays.cast(cuts, str(scores.dtype).removeprefix("torch."))
-        return _logit(threshold) if self.from_logits else threshold
 
     def finish(self, state: State) -> Counts:
         return Counts(*(arrays.real(state[name]) for name in Counts._fields))
@@ -105,6 +99,16 @@ class PairCounts(Statistic):
 
     def finish(self, state: State) -> Array:
         return arrays.real(state["pairs"])
+
+
+def decide(scores: Array, threshold: float | tuple[float, ...], from_logits: bool) -> Array:
+    """Which scores are above a probability, or above their own column's."""
+    if not isinstance(threshold, tuple):
+        return scores > (_logit(threshold) if from_logits else threshold)
+    if len(threshold) != scores.shape[1]:
+        raise ValueError(f"There are {len(threshold)} thresholds for {scores.shape[1]} tasks.")
+    cuts = arrays.constant([_logit(t) if from_logits else t for t in threshold], scores)
+    return scores > arrays.cast(cuts, str(scores.dtype).removeprefix("torch."))
 
 
 def _logit(probability: float) -> float:

@@ -6,11 +6,12 @@ from typing import Any
 from lightmeter.metrics.core import naming
 from lightmeter.metrics.cost.strategies.base import Strategy
 from lightmeter.metrics.cost.strategies.empirical import AUEPC, EmpiricalMaxProfit, EmpiricalMinCost
-from lightmeter.metrics.cost.strategies.expected import Cost, LogCost, Profit, Savings
+from lightmeter.metrics.cost.strategies.expected import Cost, DecisionCost, LogCost, Profit, Savings
 from lightmeter.metrics.cost.strategies.max_profit import MaxProfit, MinCost
 
 STRATEGIES: dict[str, type[Strategy]] = {
     "cost": Cost,
+    "decision_cost": DecisionCost,
     "profit": Profit,
     "log_cost": LogCost,
     "savings": Savings,

@@ -19,6 +19,7 @@ from lightmeter.metrics.cost.strategies.base import Setting, Strategy
 from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import State, Statistic
+from lightmeter.metrics.statistics.counts import decide
 
 BASELINES = ("zero_one", "zero", "one", "prior")
 _EPSILON = 2.0**-52
@@ -73,6 +74,17 @@ class MeanCost(Priced):
 
     def finish(self, state: State) -> Array:
         return ratio(state["cost"], state["weight"])
+
+
+@dataclass(frozen=True)
+class DecidedCost(MeanCost):
+    """The mean cost of acting on the scores above a threshold."""
+
+    threshold: float | tuple[float, ...] = 0.5
+
+    def _amounts(self, cells: Cells) -> Sequence[Array]:
+        acted = arrays.real(decide(cells.inputs, self.threshold, self.from_logits))
+        return acted, 1 - acted
 
 
 @dataclass(frozen=True)
@@ -159,6 +171,21 @@ class Cost(Strategy):
 
     def for_training(self) -> Strategy:
         return Cost()
+
+
+@dataclass(frozen=True)
+class DecisionCost(Cost):
+    """The cost per row of acting on probabilities above `at`: one threshold, or one per task."""
+
+    at: float | tuple[float, ...] = 0.5
+
+    def __post_init__(self) -> None:
+        vars(self).update(at=naming.thresholds(self.at))
+
+    def statistics(self, setting: Setting) -> Sequence[Statistic]:
+        return (
+            DecidedCost(setting.reader, setting.pricing, setting.from_logits, threshold=self.at),
+        )
 
 
 class Profit(Cost):

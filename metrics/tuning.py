@@ -1,0 +1,98 @@
+"""The threshold that serves an objective best."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lightmeter.metrics import arrays
+from lightmeter.metrics.binary import BinaryMetric
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.cost import CostMetric, DecisionCost, EmpiricalMaxProfit
+from lightmeter.metrics.cost.cuts import ROUNDING, Cuts, by_lane
+from lightmeter.metrics.maths import sigmoid
+from lightmeter.metrics.statistics import KeptScores, State, Statistic
+
+
+class KeptCuts(KeptScores):
+    """Each lane's `Cuts`, whose gain is the weight of the positives above the cut."""
+
+    def finish(self, state: State) -> list[Cuts]:  # type: ignore[override]
+        kept, lane, lanes = self.rows(state)
+        weight = arrays.real(kept["labels"] >= 0) * kept.get("weight", 1)
+        rows = by_lane(lane, lanes, weight, kept["scores"], kept["labels"])
+        return [Cuts.of(scores, weight, labels) for weight, scores, labels in rows]
+
+
+def is_priced(metric: BinaryMetric) -> bool:
+    """Whether the metric has one cost matrix."""
+    return isinstance(metric, CostMetric)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The least cost, the best F-beta, or the strictest or laxest cut that meets a requirement."""
+
+    name: str
+    beta: float
+    at_least: float
+
+    @classmethod
+    def parse(cls, name: str, beta: Any, at_least: Any) -> "Objective":
+        """An objective from options as people type them."""
+        name = naming.one_of("objective", name, ("f_beta", "f1", "cost", "recall", "precision"))
+        if (at_least is None) == (name in ("recall", "precision")):
+            raise ValueError(
+                "at_least goes with the objectives recall and precision, and only them."
+            )
+        least = 0 if at_least is None else naming.number("at_least", at_least, 0, 1)
+        return cls(name, 1 if name == "f1" else naming.number("beta", beta, 0), least)
+
+    def statistic(self, template: BinaryMetric) -> Statistic:
+        """What to gather, with scores read as `template` reads them."""
+        if self.name != "cost":
+            return KeptCuts(template.reader)
+        assert isinstance(template, CostMetric)
+        return template.rebuilt(strategy=lambda _: EmpiricalMaxProfit()).statistics()[-1]
+
+    def cost_at(self, template: BinaryMetric, threshold: Any) -> BinaryMetric:
+        """The cost of deciding at a threshold, under the template's matrix."""
+        assert isinstance(template, CostMetric)
+        return template.rebuilt(strategy=lambda _: DecisionCost(threshold))
+
+    def thresholds(self, template: BinaryMetric, census: State, summary: Any) -> Any:
+        """Per task, a probability midway between two scores; NaN if there is none to prefer."""
+        lanes = [lane.cuts for lane in summary.lanes] if self.name == "cost" else summary
+        with arrays.quietly():
+            found = [self._threshold(cuts, template.from_logits) for cuts in lanes]
+        return np.where(census.get("nans", 0), math.nan, found)
+
+    def _threshold(self, cuts: Cuts, from_logits: bool) -> float:
+        if len(cuts.gain) == 1 or (self.name != "cost" and not cuts.gain[-1]):
+            return math.nan
+        at = self._best(cuts)
+        if at in (0, len(cuts.gain) - 1):  # nobody, or everybody
+            return 0.0 if at else 1.0
+        above, below = map(float, cuts.threshold[at : at + 2])
+        midway = (above + below) / 2
+        if not np.float32(midway) < above:  # Neighbouring floats have nothing between them.
+            midway = below
+        return float(sigmoid(np.float64(midway))) if from_logits else midway
+
+    def _best(self, cuts: Cuts) -> int:
+        hits, flagged, least = cuts.gain, cuts.weight, self.at_least - ROUNDING
+        if self.name == "cost":
+            return int(np.argmax(cuts.gain >= cuts.gain.max() - ROUNDING * np.ptp(cuts.gain)))
+        if self.name == "recall":
+            return int(np.argmax(hits >= least * hits[-1]))
+        if self.name != "precision":
+            return int(np.nanargmax(hits / (self.beta**2 * hits[-1] + flagged)))
+        precision = np.nan_to_num(hits / flagged)
+        if precision.max() < least:
+            warnings.warn(
+                f"No threshold reaches a precision of {self.at_least}. The most precise is used.",
+                stacklevel=1,
+            )
+        return int(np.argmax(hits * (precision >= min(least, precision.max()))))
