@@ -30,9 +30,7 @@ class Evaluation:
         self.gauge = gauge
         self.level = level  # of confidence intervals
         self.stage = stage
-        loaders = trainer.test_dataloaders if stage == "test" else trainer.val_dataloaders
-        counts = trainer.num_test_batches if stage == "test" else trainer.num_val_batches
-        self.loaders = dict(_named(loaders, len(counts)))
+        self.loaders = named_loaders(trainer, stage)
         empty = gauge.meter(extra)
         self.meters = [empty.fresh() for _ in self.loaders]
         self._bootstraps = [
@@ -93,8 +91,14 @@ def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch:
     publisher.write(trainer, values, step)
 
 
+def named_loaders(trainer: Trainer, stage: str) -> dict[str, Any]:
+    """The dataloaders of "val" or "test", each under its key or else its position."""
+    loaders = trainer.test_dataloaders if stage == "test" else trainer.val_dataloaders
+    counts = trainer.num_test_batches if stage == "test" else trainer.num_val_batches
+    return dict(_named(loaders, len(counts)))
+
+
 def _named(loaders: Any, count: int, stem: str = "") -> Iterator[tuple[str, Any]]:
-    """Each loader, under its key or else its position."""
     if not isinstance(loaders, Mapping | list | tuple) or (count == 1 and len(loaders) != 1):
         yield stem or "0", loaders
         return

@@ -2,13 +2,14 @@
 
 import posixpath
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import Timeout
+from filelock import FileLock, Timeout
 
 from lightmeter.loggers.mlflow import records, uris
 from lightmeter.loggers.mlflow.journal import Journal, Receipt, Refusal
@@ -187,6 +188,9 @@ class Delivery:
                 store.set_tags(run_id, record["pairs"])
             case "resume":
                 store.note_resume(run_id, record["source"], record["step"], record["visit"])
+            case "parent":
+                with FileLock(Path(tempfile.gettempdir(), f"lightmeter-{record['key']}.lock")):
+                    store.join_parent(run_id, record["key"], record["name"], record["time"])
             case "status" if receipt.made_by_visit or not record["visit"]:
                 store.set_status(run_id, record["status"], record["time"])
                 receipt.status = record["status"]

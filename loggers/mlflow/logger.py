@@ -1,6 +1,7 @@
 """`MLflowLogger`: appends to a journal, and leaves the store to the sender process."""
 
 import getpass
+import hashlib
 import os
 import struct
 import sys
@@ -159,6 +160,14 @@ class MLflowLogger(ResumableLogger):
     def set_tags(self, tags: Mapping[str, Any]) -> None:
         """Set tags on the run, less their secrets."""
         self._record("tags", pairs=_pairs(tags))
+
+    @rank_zero_only
+    def join_parent(self, key: str, parent_name: str, own_name: str = "") -> None:
+        """Nest the run under the parent of all with this `key`. `run_name` beats `own_name`."""
+        digest = hashlib.sha256(key.encode()).hexdigest()[:32]
+        self._record("parent", key=digest, name=redact_text(parent_name))
+        if own_name and not self._run_name:
+            self.set_tags({"mlflow.runName": own_name})
 
     @rank_zero_only
     def log_artifact(self, local_path: str | Path, artifact_path: str | None = None) -> None:

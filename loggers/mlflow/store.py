@@ -132,6 +132,19 @@ class Store:
         link = parent.info.run_id if parent else source["run_id"] or source["key"]
         self.set_tags(run_id, [(tags.BRANCHED_FROM, link), (tags.BRANCHED_AT, str(step))])
 
+    def join_parent(self, run_id: str, key: str, name: str, time: int) -> None:
+        """Nest the run under the parent with this key, which the first child creates."""
+        experiment = self._client.get_run(run_id).info.experiment_id
+        query = f"tags.`{tags.GROUP}` = '{key}'"
+        parents = self._client.search_runs([experiment], query)
+        parent = (
+            parents[-1]
+            if parents
+            else self._client.create_run(experiment, time, {tags.GROUP: key}, storable(name))
+        )
+        self._client.set_terminated(parent.info.run_id, "FINISHED", time)
+        self.set_tags(run_id, [("mlflow.parentRunId", parent.info.run_id)])
+
     def _find(self, identity: dict[str, Any]) -> Run | None:
         if identity["run_id"]:
             return self._client.get_run(identity["run_id"])

@@ -2,6 +2,8 @@
 
 JOURNALS = "lightmeter.journals"
 """The keys of the journals that write the run: how it is found again without its id."""
+GROUP = "lightmeter.group"
+"""On a parent run: the key by which its children find it."""
 RESUMED_AT = "lightmeter.resumed_at_steps"
 BRANCHED_FROM = "lightmeter.branched_from"
 BRANCHED_AT = "lightmeter.branched_at_step"

@@ -6,7 +6,7 @@ import socket
 import time
 import uuid
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -130,13 +130,17 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
             metrics = {"hp_metric": metrics}
-        self._hparam_metrics.update({self._key_prefix + key: 0 for key in metrics})
+        self.declare_metrics(metrics)
         # TensorBoard reads a run's first hyperparameters only, so early calls are merged.
         self._hparams_unwritten = True
         values = events.scalars(self._key_prefix, numbers_in(metrics), int(step or 0))
         self._write(values if metrics else b"", opens=False)
         if self._file:
             self._write_hparams()
+
+    def declare_metrics(self, keys: Iterable[str]) -> None:
+        """Name the HParams tab's metric columns, for the next `log_hyperparams`."""
+        self._hparam_metrics.update({self._key_prefix + key: 0 for key in keys})
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_experiment": None}

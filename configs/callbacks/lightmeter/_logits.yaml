@@ -1,3 +1,4 @@
+# @package callbacks
 # What the classification presets share: how they read scores, and which labels are padding.
 defaults:
   - /callbacks/lightmeter/_monitor@_here_

@@ -1,3 +1,4 @@
+# @package callbacks
 # What all presets share. Every option is listed, so that an override needs no `+`.
 metrics:
   _target_: lightmeter.callbacks.MetricMonitor

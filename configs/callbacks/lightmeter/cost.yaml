@@ -1,3 +1,4 @@
+# @package callbacks
 # One logit per target of 0 or 1, judged by what its errors cost.
 defaults:
   - /callbacks/lightmeter/_logits@_here_

@@ -1,3 +1,4 @@
+# @package callbacks
 # A logit per class, and a class index per target.
 defaults:
   - /callbacks/lightmeter/_logits@_here_

@@ -1,3 +1,4 @@
+# @package callbacks
 # Predictions and targets by head. Classification heads give logits.
 defaults:
   - /callbacks/lightmeter/_logits@_here_

@@ -1,3 +1,4 @@
+# @package callbacks
 # A logit per label. All labels are pooled unless options.tasks names or counts them.
 defaults:
   - /callbacks/lightmeter/_logits@_here_

@@ -1,3 +1,4 @@
+# @package callbacks
 # A column of real predictions per task. A NaN target is missing.
 defaults:
   - /callbacks/lightmeter/_monitor@_here_

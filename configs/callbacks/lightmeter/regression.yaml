@@ -1,3 +1,4 @@
+# @package callbacks
 # One real prediction per row. A NaN target is missing.
 defaults:
   - /callbacks/lightmeter/_monitor@_here_

@@ -1,3 +1,4 @@
+# @package callbacks
 # A spectrum per row. A NaN bin is missing.
 defaults:
   - /callbacks/lightmeter/_monitor@_here_

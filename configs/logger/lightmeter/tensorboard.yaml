@@ -1,6 +1,7 @@
+# @package logger
 tensorboard:
   _target_: lightmeter.loggers.TensorBoardLogger
   save_dir: logs/tensorboard
-  name: lightning_logs
+  name: ${oc.select:experiment_name,lightning_logs}
   version: null
   resume: true

@@ -7,12 +7,13 @@ from typing import Any
 import hydra
 from hydra.utils import instantiate
 from lightning.pytorch import LightningModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from lightmeter.app import summary
-
-_NAME_OPTIONS = {"mlflow": "experiment_name", "tensorboard": "name"}
+from lightmeter.callbacks import BestMetrics
+from lightmeter.callbacks.recorder.recorder import refuse_sweep_under_ddp
 
 
 def main() -> None:
@@ -30,34 +31,47 @@ def main() -> None:
 
 
 def train(config: DictConfig) -> float | None:
-    """Fit, test and print the results."""
+    """Fit, test the best checkpoint and print the results. Return the best score."""
     if config.model._target_ is None:
         raise SystemExit(
             "Choose what to train: an example (experiment=digits), or your own LightningModule "
             "(model._target_=my_package.Model). See `lightmeter train --help`."
         )
     seed_everything(config.seed, workers=True, verbose=False)
-    _name_runs(config)
     model: LightningModule = instantiate(config.model, _convert_="all")
     data = instantiate(config.data, _convert_="all") if config.data._target_ else None
+    callbacks = _each(config.get("callbacks"))
+    best = next((each for each in callbacks if isinstance(each, BestMetrics)), None)
+    saves = config.trainer.get("enable_checkpointing", True)
+    keeper = _keep_best_weights(best, callbacks) if best and saves else None
     trainer: Trainer = instantiate(config.trainer, _partial_=True, _convert_="all")(
-        callbacks=_each(config.get("callbacks")), logger=_each(config.get("logger")) or False
+        callbacks=callbacks, logger=_each(config.get("logger")) or False
     )
+    refuse_sweep_under_ddp(trainer)
     trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path)
     values = dict(trainer.callback_metrics)
+    objective = trainer.callback_metrics.get(f"best/{best.monitor}") if best else None
     if config.test and is_overridden("test_step", model):
-        trainer.test(model, datamodule=data, verbose=False)
+        weights = keeper.best_model_path if keeper else None
+        trainer.test(model, datamodule=data, ckpt_path=weights or None, verbose=False)
         values.update(trainer.callback_metrics)
     if trainer.is_global_zero:
         summary.show(trainer, {key: float(value) for key, value in values.items()})
-    return None
+    return None if objective is None else float(objective)
 
 
-def _name_runs(config: DictConfig) -> None:
-    """Give the experiment's name to those of our loggers that were given none."""
-    for logger, option in _NAME_OPTIONS.items():
-        if OmegaConf.select(config, f"logger.{logger}.{option}") == "lightning_logs":
-            config.logger[logger][option] = config.name
+def _keep_best_weights(best: BestMetrics, callbacks: list[Any]) -> ModelCheckpoint:
+    """The checkpoint callback that ranks as `best` does. One is added if there is none."""
+    savers = [each for each in callbacks if isinstance(each, ModelCheckpoint)]
+    keeper = next((each for each in savers if each.monitor == best.monitor), None)
+    if keeper is None:
+        keeper = ModelCheckpoint(
+            filename="best", monitor=best.monitor, mode=best.mode_among(callbacks)
+        )
+        callbacks.insert(0, keeper)  # Spawned ranks report back only the first one's path.
+        if not savers:
+            callbacks.append(ModelCheckpoint(filename="last"))
+    return keeper
 
 
 def _each(group: DictConfig | None) -> list[Any]:

@@ -4,7 +4,7 @@ defaults:
   - logger: lightmeter/both
   - experiment: null
 
-name: lightmeter # of the experiment, in both trackers
+experiment_name: lightmeter # in both trackers
 seed: 0
 ckpt_path: null # a checkpoint to resume from
 test: true

@@ -1,8 +1,12 @@
 # @package _global_
 defaults:
-  - override /callbacks: lightmeter/multihead
+  - override /callbacks:
+      - lightmeter/multihead
+      - lightmeter/best
+      - lightmeter/threshold
+      - lightmeter/recorder
 
-name: digits
+experiment_name: digits
 
 model:
   _target_: lightmeter.examples.digits.DigitsModel
@@ -17,3 +21,5 @@ callbacks:
     kind: {digit: multiclass, odd: binary}
     prog_bar: [train/loss_step, val/digit/accuracy]
     intervals: 0.95
+  best:
+    monitor: val/digit/f1

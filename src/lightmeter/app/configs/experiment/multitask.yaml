@@ -1,8 +1,11 @@
 # @package _global_
 defaults:
-  - override /callbacks: lightmeter/multitask
+  - override /callbacks:
+      - lightmeter/multitask
+      - lightmeter/best
+      - lightmeter/recorder
 
-name: multitask
+experiment_name: multitask
 
 model:
   _target_: lightmeter.examples.multitask.MultitaskModel

@@ -1,8 +1,12 @@
 # @package _global_
 defaults:
-  - override /callbacks: lightmeter/cost
+  - override /callbacks:
+      - lightmeter/cost
+      - lightmeter/best
+      - lightmeter/threshold
+      - lightmeter/recorder
 
-name: screening
+experiment_name: screening
 
 model:
   _target_: lightmeter.examples.screening.ScreeningModel
@@ -21,3 +25,7 @@ callbacks:
         fn_cost: late_treatment
         defaults: {follow_up: 1, late_treatment: 20}
     intervals: 0.95
+  best:
+    monitor: val/savings
+  threshold:
+    objective: cost

@@ -1,0 +1,1 @@
+"""`RunRecorder` and its parts."""

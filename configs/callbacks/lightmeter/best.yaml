@@ -1,0 +1,5 @@
+# @package callbacks
+best:
+  _target_: lightmeter.callbacks.BestMetrics
+  monitor: val/loss
+  mode: null # only for a key that the module logs itself

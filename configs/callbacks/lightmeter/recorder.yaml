@@ -1,0 +1,3 @@
+# @package callbacks
+recorder:
+  _target_: lightmeter.callbacks.RunRecorder
