@@ -1,37 +1,141 @@
 """What `lightmeter train` prints at the end."""
 
+import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Trainer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.monitor.listener import callbacks_of
+from lightmeter.callbacks.monitor.monitor import MetricMonitor
+from lightmeter.callbacks.report import verdicts
+from lightmeter.callbacks.report.findings import Line, guess_text, printable, score_text
+from lightmeter.callbacks.report.gathered import Gathered
+from lightmeter.callbacks.report.report import MetricReport
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
+from lightmeter.metrics import arrays
 
 STAGES = ("train", "val", "test")
+WIDTH = 80
+_MARKS = {"no better": "! ", "unbeatable": "* "}
 
 
-def show(trainer: Trainer, values: Mapping[str, float]) -> None:
-    """Print the results, and the commands that open the dashboards."""
-    console = Console(markup=False, highlight=False, emoji=False)
+def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
+    """Print the results, the report's path and the commands that open the dashboards.
+
+    `fitted` is `callback_metrics` after `fit`: a test clears the module's own values from it.
+    """
+    callbacks = callbacks_of(trainer)
+    monitors = [each for each in callbacks if isinstance(each, MetricMonitor)]
+    best = next((each for each in callbacks if isinstance(each, BestMetrics) and each.values), None)
+    latest = [each for monitor in monitors for s in monitor.results.values() for each in s]
+    values = {k: v for each in latest for k, v in each.headlines.items()}
+    rows = _rows(values | dict(fitted or {}) | trainer.callback_metrics, monitors, best)
+    judged = [each for each in latest if each.stage == "test"] or [
+        each for each in (best.results if best else latest) if each.stage == "val"
+    ]
+    lines: dict[str, Line] = {}
+    notes = []
+    with arrays.quietly():
+        for results in judged:
+            heads, stem = Gathered.of(results), _stage_and_name(results.stem, monitors)[1]
+            for line in verdicts.lines(results, heads):
+                line["name"] = printable(stem) + line["name"]
+                lines[line["name"]] = line
+            for head in heads:
+                place = printable(results.stem + "/".join(head.route)).removesuffix("/")
+                notes += [f"{place}: {note}" for note in verdicts.notes(head)]
+    console = Console(markup=False, highlight=False, emoji=False, width=WIDTH)
+    if rows:
+        levels = {monitor.intervals for monitor in monitors if monitor.intervals}
+        console.print(_table(rows, lines, f"{100 * levels.pop():g}% " if len(levels) == 1 else ""))
+        if best:
+            epoch, key = int(best.values["best/epoch"]), printable(best.monitor)
+            console.print(f"Train and val are those of epoch {epoch}, the best by {key}.")
+    if any(line["guess"] is not None for line in lines.values()):
+        legend = [f"constant: what the best constant guess gets on {judged[0].stage}."]
+        if any(line["verdict"] == "unbeatable" for line in lines.values()):
+            legend.append("* Not judged: some constant is always perfect at it.")
+        if any(line["is_estimate"] for line in lines.values()):
+            legend.append("~ Estimated from a sample of the rows.")
+        console.print("\n".join(legend), style="dim")
+    if warning := verdicts.warning(list(lines.values())):
+        console.print(f"! {warning}", style="bold")
+    for note in notes:
+        console.print(note)
+    print("", *_places(trainer), sep="\n")  # Unwrapped, so that they can be pasted.
+
+
+def _rows(
+    values: Mapping[str, Any], monitors: Sequence[MetricMonitor], best: BestMetrics | None
+) -> dict[str, dict[str, float]]:
+    """Each name's value by stage."""
+    if best:
+        tested = {k: v for k, v in values.items() if _stage_and_name(k, monitors)[0] == "test"}
+        values = {k.removeprefix("best/"): v for k, v in best.values.items()} | tested
     rows: dict[str, dict[str, float]] = {}
     for key, value in values.items():
-        stage, _, name = key.partition("/")
-        if stage in STAGES and not name.endswith("_step"):
-            rows.setdefault(name, {})[stage] = value
-    table = Table("metric", box=box.SIMPLE_HEAD)
-    for stage in STAGES:
-        table.add_column(stage, justify="right")
-    for name, row in rows.items():
-        table.add_row(name, *(f"{row[stage]:.4f}" if stage in row else "" for stage in STAGES))
-    if rows:
-        console.print(table)
+        stage, name = _stage_and_name(key, monitors)
+        if stage and not name.endswith("_step"):
+            rows.setdefault(printable(name), {})[stage] = float(value)
+    return rows
+
+
+def _stage_and_name(key: str, monitors: Sequence[MetricMonitor]) -> tuple[str, str]:
+    """A key's stage, if it has one, and the rest of it."""
+    for prefix in (*(monitor.gauge.prefix for monitor in monitors), ""):
+        stage, slash, name = key.removeprefix(prefix).partition("/")
+        if key.startswith(prefix) and slash and stage in STAGES:
+            return stage, prefix + name
+    return "", key
+
+
+def _table(rows: Mapping[str, Mapping[str, float]], lines: Mapping[str, Line], level: str) -> Table:
+    columns = {
+        stage: {name: score_text(row[stage]) for name, row in rows.items() if stage in row}
+        for stage in STAGES
+    }
+    columns[f"{level}interval"] = {
+        name: " to ".join(map(score_text, line["interval"]))
+        for name, line in lines.items()
+        if line["interval"]
+    }
+    columns["constant"] = {
+        name: _MARKS.get(line["verdict"], "") + guess_text(line)
+        for name, line in lines.items()
+        if line["guess"] is not None
+    }
+    columns = {title: cells for title, cells in columns.items() if cells}
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("metric", overflow="fold")
+    for title in columns:
+        table.add_column(title, justify="right", no_wrap=title in (*STAGES, "constant"))
+    for name in rows:
+        table.add_row(name, *(cells.get(name, "") for cells in columns.values()))
+    return table
+
+
+def _places(trainer: Trainer) -> Iterator[str]:
+    for callback in callbacks_of(trainer):
+        if isinstance(callback, MetricReport) and callback.path:
+            yield f"Report:       {shlex.quote(_short(callback.path))}"
     for logger in trainer.loggers:
         if isinstance(logger, MLflowLogger):
             uri = logger.tracking_uri
-            command = shlex.join(["mlflow", "ui", "--backend-store-uri", uri])
-            print(f"MLflow:       {uri if uri.startswith('http') else command}")
+            store = f"sqlite:///{_short(uri[10:])}" if uri.startswith("sqlite:///") else uri
+            command = shlex.join(["mlflow", "ui", "--backend-store-uri", store])
+            yield f"MLflow:       {uri if uri.startswith('http') else command}"
         elif isinstance(logger, TensorBoardLogger):
-            print(f"TensorBoard:  {shlex.join(['tensorboard', '--logdir', logger.save_dir])}")
+            yield f"TensorBoard:  {shlex.join(['tensorboard', '--logdir', _short(logger.save_dir)])}"
+
+
+def _short(path: str) -> str:
+    """The path from the folder where the command was typed, if it lies inside that."""
+    start = HydraConfig.get().runtime.cwd if HydraConfig.initialized() else os.getcwd()
+    return path.removeprefix(os.path.join(start, ""))

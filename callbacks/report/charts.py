@@ -1,0 +1,223 @@
+"""Which charts fit a head, each cut down to the few points that will be drawn."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightmeter import metrics as m
+from lightmeter.callbacks.report import probes, verdicts
+from lightmeter.callbacks.report import statistics as own
+from lightmeter.callbacks.report.findings import Chart, printable
+from lightmeter.callbacks.report.gathered import Gathered
+from lightmeter.callbacks.report.tables import names_for
+from lightmeter.metrics import statistics as shared
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.statistics.sums import bin_of
+
+MAX_GRID = 20  # classes
+MAX_BARS, MAX_LINES, MAX_SCATTERS = 15, 5, 4
+MAX_CORNERS, MAX_DOTS = 150, 400
+_BINS = 10
+_LONGEST_LABEL = 16
+_DIAGONAL = [[0.0, 0.0, 1.0, 1.0]]
+
+
+def charts(head: Gathered, classes: Sequence[str] | None) -> list[Chart]:
+    """A head's charts, the most telling first. NaN predictions would make them lie."""
+    if not head.metrics or head.nans or not any(each.support for each in head.scores.values()):
+        return []
+    first = head.metrics[0]
+    if isinstance(first, m.CategoricalMetric):
+        return list(_of_classes(head, classes))
+    if isinstance(first, m.BinaryMetric):
+        return list(_of_decisions(head, classes))
+    return list(_of_values(head))
+
+
+def _of_decisions(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart]:
+    tasks, decisions = head.metrics[0].task_names, verdicts.decisions(head)
+    if decisions:
+        tp, fp, fn, tn = (count.sum() for count in head.summary(decisions[0]))
+        names = classes if classes and len(classes) == 2 else ["negative", "positive"]
+        cut = decisions[0].threshold
+        note = f"At threshold {cut:.3g}." if isinstance(cut, float) else ""
+        yield _matrix(np.array([[tn, fp], [fn, tp]]), names, note + " All tasks." * bool(tasks))
+    for metric in head.metrics:
+        if (costs := head.summary(probes.threshold_costs(metric))) is not None:
+            cuts = [each.threshold for each in decisions if isinstance(each.threshold, float)]
+            yield _cost(costs, cuts, bool(tasks))
+            break
+    if statistic := head.statistic(probes.CURVES):
+        yield from _curves(head.summary(statistic), tasks, _rounding(statistic))
+    if bins := head.find(shared.Calibration):
+        yield _calibration(bins, ["Predicted probability", "Share positive"], "")
+
+
+def _of_classes(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart]:
+    sample, pairs = head.find(own.ClassSample), head.find(probes.PAIRS)
+    names = names_for(classes, head.find(shared.ClassCounts).hits.shape[1])
+    weight, labels, sampled = sample["weight"], sample["labels"], _sampling(sample)
+    if pairs is None:
+        yield from _confused(labels * len(names) + sample["predicted"], weight, names, sampled)
+    elif len(names) > MAX_GRID:
+        cells = np.flatnonzero(pairs := pairs.sum(0))
+        yield from _confused(cells, pairs.ravel()[cells], names, "")
+    else:
+        yield _matrix(pairs.sum(0), names, "")
+    tasks = head.metrics[0].task_names
+    lanes = [f"{task}: {name}" for task in tasks for name in names] if tasks else names
+    if statistic := head.statistic(probes.CURVES):
+        yield from _curves(head.summary(statistic), lanes, _rounding(statistic))
+    elif "scores" in sample:
+        kept = {"scores": sample["scores"], "labels": labels, "weight": weight}
+        curve = shared.KeptClassScores(head.metrics[0].reader).finish({"chunks": [kept]})
+        yield from _curves(curve, lanes, sampled)
+    axes = ["Confidence in the predicted class", "Share right"]
+    if bins := head.find(shared.Calibration):
+        yield _calibration(bins, axes, "")
+    elif "confidence" in sample:
+        index = bin_of(sample["confidence"], _BINS).ravel()
+        parts = {
+            "weight": 1,
+            "true": labels == sample["predicted"],
+            "confidence": sample["confidence"],
+        }
+        bins = {k: np.bincount(index, (weight * v).ravel(), _BINS)[None] for k, v in parts.items()}
+        yield _calibration(bins, axes, sampled)
+
+
+def _of_values(head: Gathered) -> Iterator[Chart]:
+    sample, tasks = head.find(own.ValueSample), head.metrics[0].task_names
+    squares = (sample["weight"] * (sample["inputs"] - sample["targets"]) ** 2).sum(0)
+    moments = head.find(shared.Moments)
+    explained = -ratio(ratio(squares, sample["weight"].sum(0), np.nan), moments.yy / moments.weight)
+    lanes, which = _weakest(explained, MAX_SCATTERS, "tasks")
+    for lane in lanes:
+        inputs, targets = sample["inputs"][:, lane], sample["targets"][:, lane]
+        rows = np.flatnonzero((sample["weight"][:, lane] > 0) & np.isfinite(inputs - targets))
+        is_whole = sample["is_whole"] and len(rows) <= MAX_DOTS
+        x, y = inputs[rows[:MAX_DOTS]], targets[rows[:MAX_DOTS]]
+        note = which + ("" if is_whole else f" A sample of {len(x):,} points.")
+        names, suffix = ({lane: tasks[lane]}, f"_{lane}") if tasks else ({}, "")
+        title, axes = "Predicted against true", ["True", "Predicted"]
+        yield _chart(f"predicted{suffix}", title, "points", axes, [[y, x]], names, note, _DIAGONAL)
+        axes, data, zero = ["Predicted", "True − predicted"], [[x, y - x]], [[0.0, 0.0, 1.0, 0.0]]
+        yield _chart(f"residuals{suffix}", "Residuals", "points", axes, data, names, note, zero)
+
+
+def _matrix(pairs: Array, names: Sequence[Any], note: str) -> Chart:
+    axes, named = ["Predicted", "True"], dict(enumerate(names))
+    return _chart("confusion", "Confusion matrix", "matrix", axes, [pairs], named, note)
+
+
+def _confused(pair: Array, weight: Array, names: Sequence[Any], note: str) -> Iterator[Chart]:
+    """The commonest errors. A pair is numbered as a cell of the confusion matrix."""
+    distinct, index = np.unique(pair.ravel(), return_inverse=True)
+    true, predicted = np.divmod(distinct, len(names))
+    errors = np.bincount(index, weight.ravel()) * (true != predicted)
+    if top := [at for at in np.argsort(-errors, stable=True)[:MAX_BARS] if errors[at]]:
+        axes = ["Errors", "True → predicted"]
+        chart = _chart("confusion", "Most confused pairs", "bars", axes, [[errors[top]]], {}, note)
+        for ends in zip(true[top], predicted[top], strict=True):
+            chart["labels"].append(" → ".join(_label(names[end]) for end in ends))
+            chart["numbers"].append(" → ".join(f"#{end}" for end in ends))
+        yield chart
+
+
+def _curves(curve: shared.Curve, names: Sequence[Any], note: str) -> Iterator[Chart]:
+    lanes, which = _weakest(m.BinaryAUROC().area(curve), MAX_LINES, "by ROC area")
+    rocs, prs = [], []
+    for lane in lanes:
+        steps = (curve.step_tp > 0) & (True if curve.lane is None else curve.lane == lane)
+        tp, fp = curve.tp[steps], curve.fp[steps]
+        earlier_tp, earlier_fp = tp - curve.step_tp[steps], fp - curve.step_fp[steps]
+        recall = _in_turn(earlier_tp, tp) / curve.positives[lane]
+        alarms = _in_turn(earlier_fp, fp) / curve.negatives[lane]
+        rocs.append(_thinned(np.r_[0, alarms, 1], np.r_[0, recall, 1]))
+        prs.append(_thinned(recall, np.repeat(tp / (tp + fp), 2)))
+    if not lanes:
+        return
+    named, note = {lane: names[lane] for lane in lanes if names}, f"{which} {note}"
+    axes = ["False positive rate", "True positive rate"]
+    yield _chart("roc", "ROC curve", "lines", axes, rocs, named, note, _DIAGONAL)
+    share = float(ratio(curve.positives, curve.positives + curve.negatives)[lanes[0]])
+    axes, chance = ["Recall", "Precision"], [[0, share, 1, share]] if len(lanes) == 1 else []
+    yield _chart(
+        "precision_recall", "Precision and recall", "lines", axes, prs, named, note, chance
+    )
+
+
+def _calibration(bins: shared.State, axes: list[str], note: str) -> Chart:
+    weight, confidence, true = (bins[name].sum(0) for name in ("weight", "confidence", "true"))
+    filled = weight > 0
+    data = [[confidence[filled] / weight[filled], true[filled] / weight[filled]]]
+    note += " All tasks." * (len(bins["weight"]) > 1)
+    return _chart("calibration", "Calibration", "lines", axes, data, {}, note, _DIAGONAL)
+
+
+def _cost(costs: Array, cuts: Sequence[float], has_tasks: bool) -> Chart:
+    mean = np.nanmean(costs, 0)
+    data = [[np.linspace(0, 1, len(mean)), mean]]
+    note = "Dashed: the thresholds in use." * bool(cuts) + " The mean of the tasks." * has_tasks
+    axes, guides = ["Threshold", "Cost per row"], [[cut, 0, cut, 1] for cut in cuts]
+    return _chart("cost", "Cost against threshold", "lines", axes, data, {}, note, guides)
+
+
+def _weakest(values: Array, most: int, what: str) -> tuple[list[int], str]:
+    """The lanes with the lowest defined values, and a note if others are left out."""
+    defined = np.count_nonzero(~np.isnan(values))
+    lanes = sorted(np.argsort(values, stable=True)[: min(most, defined)].tolist())
+    return lanes, f"The {most} weakest of {defined:,} {what}." if defined > most else ""
+
+
+def _in_turn(first: Array, second: Array) -> Array:
+    return np.stack([first, second], 1).ravel()
+
+
+def _thinned(x: Array, y: Array) -> list[Array]:
+    """At most about `MAX_CORNERS` of a line's points, evenly spaced along it."""
+    if len(x) <= MAX_CORNERS:
+        return [x, y]
+    length = np.r_[0, np.hypot(np.diff(x), np.diff(y)).cumsum()]
+    kept = np.unique(np.searchsorted(length, np.linspace(0, length[-1], MAX_CORNERS)))
+    return [x[kept], y[kept]]
+
+
+def _rounding(statistic: Any) -> str:
+    return f"Scores rounded to {statistic.bins:,} steps." if hasattr(statistic, "bins") else ""
+
+
+def _sampling(sample: shared.State) -> str:
+    return (
+        "" if sample["is_whole"] else f"A sample of {np.count_nonzero(sample['weight']):,} targets."
+    )
+
+
+def _label(name: Any) -> str:
+    text = printable(str(name))
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:8]}…{text[9 - _LONGEST_LABEL :]}"
+
+
+def _chart(
+    name: str,
+    title: str,
+    kind: Any,
+    axes: list[str],
+    data: Sequence[Any],
+    names: dict[int, Any],
+    note: str,
+    guides: list[list[float]] | None = None,
+) -> Chart:
+    return Chart(
+        name=name,
+        title=title,
+        kind=kind,
+        axes=axes,
+        labels=[_label(each) for each in names.values()],
+        numbers=[f"#{number}" for number in names],
+        data=[np.asarray(part, dtype=float).tolist() for part in data],
+        guides=guides or [],
+        note=note.strip(),
+    )

@@ -1,0 +1,117 @@
+"""Charts as pictures. Only this module imports matplotlib, and only once a stage is over."""
+
+import io
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import font_manager, style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from lightmeter.callbacks.report.findings import Chart, count_text
+
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",  # The browser sets the text, with fonts for any script.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8a929c",
+    "legend.fontsize": 8,
+}
+_WIDTH, _HEIGHT = 3.6, 3.2  # inches
+_INCHES_PER_LETTER = 0.075
+
+
+class Picture(NamedTuple):
+    """A chart for the page, and for the trackers if there are any."""
+
+    svg: str
+    png: bytes
+
+
+def draw(chart: Chart, with_png: bool) -> Picture:
+    """Draw a chart, whatever the user's matplotlib settings are."""
+    svg, png = io.StringIO(), io.BytesIO()
+    with style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = _figure(chart, chart["labels"])
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+        if with_png:
+            if (labels := _legible(chart)) != chart["labels"]:
+                figure = _figure(chart, labels)
+            figure.suptitle(chart["title"], y=0.985, fontweight="bold", fontsize=10)
+            figure.text(0.5, 0.9, chart["note"], ha="center", fontsize=7, color="#57606a")
+            figure.savefig(png, format="png", dpi=130)
+    text = svg.getvalue()
+    return Picture(text[text.index("<svg") :], png.getvalue())
+
+
+def _legible(chart: Chart) -> list[str]:
+    """The labels, with a number for each that the picture's font cannot write."""
+    font = font_manager.get_font(font_manager.findfont("DejaVu Sans"))
+    return [
+        label if all(font.get_char_index(ord(letter)) for letter in label) else number
+        for label, number in zip(chart["labels"], chart["numbers"], strict=True)
+    ]
+
+
+def _figure(chart: Chart, labels: list[str]) -> Figure:
+    # Margins are reckoned here: a layout engine would draw everything twice.
+    kind = chart["kind"]
+    longest = max((len(label.encode("gb18030")) for label in labels), default=0)  # wide letters: 2
+    room = min(longest * _INCHES_PER_LETTER, 2.6) if kind in ("matrix", "bars") else 0.35
+    slanted = kind == "matrix" and longest * len(labels) > 30
+    left, bottom = 0.4 + room, 0.5 + 0.7 * room * slanted
+    grown = 1.2 * (kind == "matrix" and len(labels) > 10)
+    width, height = max(_WIDTH, left + 2.3) + grown, _HEIGHT + bottom - 0.5 + grown
+    figure = Figure((width, height))
+    box = (left / width, bottom / height, 1 - (left + 0.15) / width, 1 - (bottom + 0.38) / height)
+    axes = figure.add_axes(box)
+    axes.set(xlabel=chart["axes"][0], ylabel=chart["axes"][1])
+    if kind == "matrix":
+        _matrix(axes, np.array(chart["data"][0]), labels, slanted)
+    elif kind == "bars":
+        axes.barh(range(len(labels)), chart["data"][0][0], tick_label=labels)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.invert_yaxis()
+    else:
+        _plot(axes, chart, labels)
+    return figure
+
+
+def _matrix(axes: Axes, pairs: Any, labels: list[str], slanted: bool) -> None:
+    shares = pairs / np.maximum(pairs.sum(1, keepdims=True), np.finfo(float).tiny)
+    places = np.arange(len(pairs))
+    axes.pcolormesh(places, places, np.sqrt(shares), cmap="Blues", vmin=0, vmax=1.15)
+    turn: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    axes.set_xticks(places, labels, **turn if slanted else {})
+    axes.set_yticks(places, labels)
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    size = min(11, 230 / len(pairs) / max(len(count_text(pairs.max())), 2.8))
+    for true, predicted in np.argwhere((pairs > 0) | (len(pairs) == 2)):
+        colour = "white" if shares[true, predicted] > 0.5 else "black"
+        text = count_text(pairs[true, predicted])
+        axes.text(predicted, true, text, ha="center", va="center", color=colour, size=size)
+
+
+def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
+    look: dict[str, Any] = {"marker": "o" if chart["name"] == "calibration" else "", "ms": 4}
+    if chart["kind"] == "points":
+        look = {"marker": "o", "ms": 3.5, "linestyle": "", "alpha": 0.55, "mew": 0}
+    lines = [axes.plot(x, y, **look)[0] for x, y in chart["data"]]
+    if chart["kind"] == "lines" and chart["name"] != "cost":
+        axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
+    axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # Guides must not stretch the view.
+    for x1, y1, x2, y2 in chart["guides"]:
+        axes.axline((x1, y1), (x2, y2), color="#8a929c", linestyle="--", linewidth=0.9, zorder=1)
+    axes.locator_params(nbins=5)
+    if labels:
+        corners = {"roc": "lower right", "precision_recall": "lower left"}
+        place: Any = corners.get(chart["name"], "upper left")
+        axes.legend(lines, labels, loc=place)

@@ -1,0 +1,81 @@
+"""What a report says, as plain data: small enough for a checkpoint, and not yet drawn."""
+
+from typing import Literal, TypedDict
+
+
+class Line(TypedDict):
+    """A headline score, and what to hold it against."""
+
+    name: str
+    value: float
+    support: float | None
+    interval: list[float] | None
+    guess: float | None  # what the best constant prediction gets
+    is_estimate: bool  # whether `guess` comes from a sample
+    verdict: Literal["better", "no better", "unbeatable", ""]
+    worst_group: str
+
+
+class Chart(TypedDict):
+    """A figure. `labels` are the user's words; `numbers` stand in where a font lacks them."""
+
+    name: str
+    title: str
+    kind: Literal["lines", "points", "matrix", "bars"]
+    axes: list[str]
+    labels: list[str]
+    numbers: list[str]
+    data: list[list[list[float]]]  # x and y per label; else one matrix, or one row of bars
+    guides: list[list[float]]  # dashed lines, each through two points
+    note: str
+
+
+class Table(TypedDict):
+    """Values by class, task or group."""
+
+    name: str
+    title: str
+    columns: list[str]
+    data: list[list[str | float]]
+
+
+class HeadFindings(TypedDict):
+    """Where one head fails."""
+
+    route: list[str]
+    notes: list[str]
+    charts: list[Chart]
+    tables: list[Table]
+
+
+class Findings(TypedDict):
+    """One pass over one dataloader."""
+
+    stem: str
+    title: str
+    about: str
+    step: int
+    level: float | None  # of the intervals
+    lines: list[Line]
+    heads: list[HeadFindings]
+
+
+def printable(text: str) -> str:
+    """The text, with control characters and broken Unicode spelt out."""
+    joiners = "\u200c\u200d"  # Several scripts need them.
+    return "".join(c if c.isprintable() or c in joiners else ascii(c)[1:-1] for c in text)
+
+
+def score_text(value: float) -> str:
+    """A score in at most ten characters."""
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e4 else f"{value:.4g}"
+
+
+def count_text(weight: float) -> str:
+    """A count, which sample weights may have made a fraction."""
+    return f"{weight:,.0f}" if weight % 1 == 0 or weight >= 1000 else f"{weight:.4g}"
+
+
+def guess_text(line: Line) -> str:
+    """The constant guess's score, marked if it is an estimate."""
+    return "" if line["guess"] is None else "~" * line["is_estimate"] + score_text(line["guess"])

@@ -1,0 +1,24 @@
+"""The HTML report: one file that loads nothing and runs nothing."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+
+import jinja2
+
+from lightmeter.callbacks.report import findings, verdicts
+from lightmeter.callbacks.report.findings import Findings
+
+
+def render(title: str, passes: Sequence[Findings], pictures: Mapping[int, str]) -> str:
+    """The page. `pictures` has the SVG of each chart that was drawn, by the chart's `id`."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(
+        score=findings.score_text,
+        amount=findings.count_text,
+        guess=findings.guess_text,
+        printable=findings.printable,
+        warning=verdicts.warning,
+        svg=lambda chart: pictures.get(id(chart)),
+    )
+    template = resources.files("lightmeter.callbacks.report").joinpath("page.html")
+    return environment.from_string(template.read_text("utf-8")).render(title=title, passes=passes)

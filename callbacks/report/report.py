@@ -1,0 +1,203 @@
+"""The callback that shows where a model fails."""
+
+import json
+import logging
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lightmeter.callbacks.best import BestMetrics, is_improvement
+from lightmeter.callbacks.monitor import choices
+from lightmeter.callbacks.monitor.keys import Results
+from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
+from lightmeter.callbacks.monitor.monitor import MetricMonitor
+from lightmeter.callbacks.report import charts, probes, tables, trackers, verdicts
+from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
+from lightmeter.callbacks.report.gathered import Gathered
+from lightmeter.callbacks.steps import logger_step
+from lightmeter.callbacks.stored import check_version
+from lightmeter.metrics import arrays
+from lightmeter.metrics.core import naming
+from lightmeter.metrics.core.head import Member
+
+log = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+_FIT, _IN_PAGE_ORDER = "fit", ("test", "validate", "fit")
+
+
+class MetricReport(naming.Spellchecked, Listener):
+    """Figures and tables for both trackers, and one HTML report, from every monitor's passes.
+
+    Args:
+        stages: "val" for the best validation epoch, "test", or both.
+        from_logits: Whether a multiclass head's scores are logits or probabilities, where none of
+            its metrics says. Left open, such a head gets no curves.
+        max_figures: The most figures to draw for each of `fit`, `validate` and `test`.
+        dirpath: The folder for `report.html`; by default the run's own.
+    """
+
+    def __init__(
+        self,
+        stages: str | Sequence[str] = ("val", "test"),
+        *,
+        from_logits: bool | None = None,
+        max_figures: int = 40,
+        dirpath: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.stages = choices.stages("stages", stages)
+        if "train" in self.stages:
+            raise ValueError("A report covers 'val' and 'test'. Take 'train' out of its stages.")
+        self.from_logits = None if from_logits is None else naming.flag("from_logits", from_logits)
+        self.max_figures = int(naming.number("max_figures", max_figures, 0, 10_000))
+        self.dirpath = dirpath
+        self._call = _FIT  # the trainer's method that is running
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.path: str | None = None  # of the page, once it is written
+        self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self._found: dict[str, dict[str, list[Findings]]] = {}  # by call, then monitor's prefix
+        self._svgs: dict[str, dict[int, str]] = {}  # by call, then the chart's id
+
+    def findings(self, call: str) -> list[Findings]:
+        """On rank 0, what is reported of "fit" (its best epoch), "validate" or "test"."""
+        return [found for each in self._found.get(call, {}).values() for found in each]
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Forget what no longer describes the model."""
+        monitors_in(self, callbacks_of(trainer))  # It raises if there are none.
+        self._call = TrainerFn(stage).value
+        if self._call != _FIT:
+            self._found.pop(self._call, None)
+        elif trainer.global_step:  # The same trainer goes on.
+            self._found = {_FIT: self._found.get(_FIT, {})}
+        else:
+            self._start_afresh()
+
+    def extra_members(self, monitor: MetricMonitor, stage: str) -> Iterable[Member]:
+        """What the charts and the constant guess need, beyond the monitor's own statistics."""
+        heads = monitor.gauge.empty.metrics.plan.heads if stage in self.stages else []
+        return [member for head in heads for member in probes.probes(head, self.from_logits)]
+
+    def on_results(
+        self, trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]
+    ) -> None:
+        """Boil a pass down to plain data. Nothing is drawn yet."""
+        if results[0].stage not in self.stages:
+            return
+        is_wanted = self._call != _FIT or is_improvement(trainer, monitor, results)
+        if is_wanted and trainer.is_global_zero:
+            by_monitor = self._found.setdefault(self._call, {})
+            by_monitor.pop(monitor.gauge.prefix, None)
+            with _never_fatal(), arrays.quietly():
+                by_monitor[monitor.gauge.prefix] = [_findings(trainer, monitor, r) for r in results]
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Draw and publish, now that no step is waiting."""
+        if trainer.is_global_zero and self.findings(self._call) and not trainer.fast_dev_run:
+            with _never_fatal():
+                self._publish(trainer)
+
+    def _publish(self, trainer: Trainer) -> None:
+        from lightmeter.callbacks.report import drawing, page
+
+        for call in self._found:
+            if call == self._call or call not in self._svgs:
+                is_sent = call == self._call and trackers.take_figures(trainer.loggers)
+                chosen = _in_turns(self.findings(call))[: self.max_figures]
+                drawn = {id(chart): drawing.draw(chart, is_sent) for chart in chosen}
+                self._svgs[call] = {key: picture.svg for key, picture in drawn.items()}
+                pngs = {key: picture.png for key, picture in drawn.items()}
+                for found in self.findings(call) if is_sent else ():
+                    trackers.send_figures(trainer.loggers, found, pngs)
+        passes = [found for call in _IN_PAGE_ORDER for found in self.findings(call)]
+        svgs = {key: svg for call in self._found for key, svg in self._svgs[call].items()}
+        html = page.render(f"{type(trainer.lightning_module).__name__} report", passes, svgs)
+        trackers.send_page(trainer.loggers, html, passes)
+        path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)
+        files, target = fsspec.url_to_fs(path)
+        files.makedirs(os.path.dirname(target), exist_ok=True)
+        files.pipe_file(target, html.encode())
+        self.path = path
+
+    def _run_folder(self, trainer: Trainer) -> str:
+        for logger in trainer.loggers:
+            if logger.log_dir:
+                return logger.log_dir
+        for logger in trainer.loggers:
+            if logger.save_dir:  # beside the checkpoints
+                return os.path.join(logger.save_dir, str(logger.name), str(logger.version))
+        return os.path.join(trainer.default_root_dir, "reports", self._name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_svgs": {}}  # A copy's charts have other ids.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The best validation epoch's findings."""
+        best = json.dumps(self._found.get(_FIT, {}), separators=(",", ":"))
+        return {"version": STATE_VERSION, "name": self._name, "best": best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a checkpoint. Evaluating an earlier one keeps what the whole fit found."""
+        check_version(self, state_dict, STATE_VERSION)
+        if self._call == _FIT or state_dict["name"] != self._name or not self.findings(_FIT):
+            self._start_afresh()
+            self._name, self._found[_FIT] = state_dict["name"], json.loads(state_dict["best"])
+
+
+def _findings(trainer: Trainer, monitor: MetricMonitor, results: Results) -> Findings:
+    heads, stem = Gathered.of(results), results.stem
+    if trainer.state.fn != TrainerFn.FITTING:
+        title = "Test" if results.stage == "test" else "Validation"
+        name = trainer.ckpt_path and os.path.basename(trainer.ckpt_path)
+        about = f"The checkpoint {name}." if name else "The weights as they were, not a checkpoint."
+    else:
+        about = f"Epoch {trainer.current_epoch}, after {trainer.global_step:,} steps."
+        if any(isinstance(each, BestMetrics) for each in callbacks_of(trainer)):
+            title, stem = "Best validation epoch", f"best/{stem}"
+        else:
+            title = "Last validation epoch"
+    if results.stem != f"{results.stage}/":
+        title += f": {results.stem.removesuffix('/')}"
+    return Findings(
+        stem=stem,
+        title=printable(title),
+        about=printable(about),
+        step=logger_step(trainer),
+        level=monitor.intervals,
+        lines=verdicts.lines(results, heads),
+        heads=[_of_head(head, monitor.gauge.classes.get(head.route)) for head in heads],
+    )
+
+
+def _of_head(head: Gathered, classes: Sequence[str] | None) -> HeadFindings:
+    return HeadFindings(
+        route=list(head.route),
+        notes=verdicts.notes(head),
+        charts=charts.charts(head, classes),
+        tables=list(tables.tables(head, classes)),
+    )
+
+
+def _in_turns(passes: Sequence[Findings]) -> list[Chart]:
+    """Every head's first chart, then every head's second, and so on."""
+    ranked = [
+        pair for each in passes for head in each["heads"] for pair in enumerate(head["charts"])
+    ]
+    return [chart for _, chart in sorted(ranked, key=lambda pair: pair[0])]
+
+
+@contextmanager
+def _never_fatal() -> Iterator[None]:
+    try:
+        yield
+    except Exception:  # A full disk or a user's odd metric must not cost them the run.
+        log.exception("MetricReport could not finish its report. The run goes on without it.")
