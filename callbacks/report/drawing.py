@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import font_manager, style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from lightmeter.callbacks.report.findings import Chart, count_text
 
@@ -21,6 +21,7 @@ _STYLE: dict[str, Any] = {
     "axes.edgecolor": "#8a929c",
     "legend.fontsize": 8,
 }
+_GUIDE: dict[str, Any] = {"color": "#8a929c", "linestyle": "--", "linewidth": 0.9, "zorder": 1}
 _WIDTH, _HEIGHT = 3.6, 3.2  # inches
 _INCHES_PER_LETTER = 0.075
 
@@ -107,11 +108,17 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
     lines = [axes.plot(x, y, **look)[0] for x, y in chart["data"]]
     if chart["kind"] == "lines" and chart["name"] != "cost":
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
+    if chart["name"] == "cost" and 0 < 30 * min(costs := chart["data"][0][1]) < max(costs):
+        axes.set_yscale("log")  # Acting on nobody would flatten the part that matters.
+        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # Guides must not stretch the view.
     for x1, y1, x2, y2 in chart["guides"]:
-        axes.axline((x1, y1), (x2, y2), color="#8a929c", linestyle="--", linewidth=0.9, zorder=1)
-    axes.locator_params(nbins=5)
-    if labels:
-        corners = {"roc": "lower right", "precision_recall": "lower left"}
-        place: Any = corners.get(chart["name"], "upper left")
-        axes.legend(lines, labels, loc=place)
+        if x1 == x2:
+            axes.axvline(x1, **_GUIDE)
+        else:
+            axes.axline((x1, y1), (x2, y2), **_GUIDE)
+    axes.locator_params("x", nbins=5)
+    if labels and chart["kind"] == "points":
+        axes.set_xlabel(f"{chart['axes'][0]}: {labels[0]}")
+    elif labels:
+        axes.legend(lines, labels, loc="lower right" if chart["name"] == "roc" else "lower left")

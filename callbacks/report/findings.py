@@ -62,8 +62,8 @@ class Findings(TypedDict):
 
 def printable(text: str) -> str:
     """The text, with control characters and broken Unicode spelt out."""
-    joiners = "\u200c\u200d"  # Several scripts need them.
-    return "".join(c if c.isprintable() or c in joiners else ascii(c)[1:-1] for c in text)
+    needed = "\u200c\u200d\u00a0\u3000"  # joiners and spaces that some scripts use
+    return "".join(c if c.isprintable() or c in needed else ascii(c)[1:-1] for c in text)
 
 
 def score_text(value: float) -> str:

@@ -97,12 +97,13 @@ class MetricReport(naming.Spellchecked, Listener):
         if is_wanted and trainer.is_global_zero:
             by_monitor = self._found.setdefault(self._call, {})
             by_monitor.pop(monitor.gauge.prefix, None)
+            self._svgs.pop(self._call, None)
             with _never_fatal(), arrays.quietly():
                 by_monitor[monitor.gauge.prefix] = [_findings(trainer, monitor, r) for r in results]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Draw and publish, now that no step is waiting."""
-        if trainer.is_global_zero and self.findings(self._call) and not trainer.fast_dev_run:
+        if trainer.is_global_zero and self.findings(self._call):
             with _never_fatal():
                 self._publish(trainer)
 

@@ -132,7 +132,7 @@ def _places(trainer: Trainer) -> Iterator[str]:
             command = shlex.join(["mlflow", "ui", "--backend-store-uri", store])
             yield f"MLflow:       {uri if uri.startswith('http') else command}"
         elif isinstance(logger, TensorBoardLogger):
-            yield f"TensorBoard:  {shlex.join(['tensorboard', '--logdir', _short(logger.save_dir)])}"
+            yield f"TensorBoard:  tensorboard --logdir {shlex.quote(_short(logger.save_dir))}"
 
 
 def _short(path: str) -> str:

@@ -1,0 +1,8 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_errors(caplog):
+    """The report logs its errors instead of raising them, which a test must not miss."""
+    yield
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
