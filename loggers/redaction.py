@@ -3,12 +3,10 @@
 import dataclasses
 import os
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
-
-from omegaconf import Container, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 REDACTED = "<redacted>"
 
@@ -67,11 +65,12 @@ def _snake_case(name: str) -> str:
 
 
 def _to_plain(value: Any) -> Any:
-    if isinstance(value, Container):
+    omegaconf = sys.modules.get("omegaconf")  # If it is not loaded, the value is not from it.
+    if omegaconf and isinstance(value, omegaconf.Container):
         try:
-            value = OmegaConf.to_container(value, resolve=True)
-        except OmegaConfBaseException:  # logging must not fail on an entry that nobody reads
-            value = OmegaConf.to_container(value, resolve=False)
+            value = omegaconf.OmegaConf.to_container(value, resolve=True)
+        except omegaconf.errors.OmegaConfBaseException:  # an entry that perhaps nobody reads
+            value = omegaconf.OmegaConf.to_container(value, resolve=False)
     elif isinstance(value, Namespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):

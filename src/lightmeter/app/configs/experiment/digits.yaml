@@ -4,6 +4,7 @@ defaults:
       - lightmeter/multihead
       - lightmeter/best
       - lightmeter/threshold
+      - lightmeter/report
       - lightmeter/recorder
 
 experiment_name: digits

@@ -3,6 +3,7 @@ defaults:
   - override /callbacks:
       - lightmeter/multitask
       - lightmeter/best
+      - lightmeter/report
       - lightmeter/recorder
 
 experiment_name: multitask
