@@ -4,10 +4,9 @@ import os
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightmeter.callbacks.steps import logger_step
+from lightmeter.callbacks.steps import logger_step, model_checkpoints
 from lightmeter.loggers.resumable import Origin, ResumableLogger
 
 STATE_VERSION = 1
@@ -57,8 +56,8 @@ class RunKeeper(Callback):
         # ModelCheckpoint chose its folder before the run was known. In another folder than
         # the checkpoint's, it would forget its best score.
         before, after = trainer.strategy.broadcast((before, _default_checkpoint_dir(trainer)))
-        for callback in trainer.checkpoint_callbacks:
-            if isinstance(callback, ModelCheckpoint) and callback.dirpath == before:
+        for callback in model_checkpoints(trainer):
+            if callback.dirpath == before:
                 callback.dirpath = after
         if self._stage != "fit" and (self._step_is_borrowed or logger_step(trainer) == 0):
             self._step_is_borrowed = True

@@ -1,6 +1,9 @@
-"""Where a run stands, on the axis that Lightning gives its loggers."""
+"""What the callbacks ask of a Trainer beyond its plain attributes."""
+
+from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -28,6 +31,12 @@ def is_logging_point(trainer: Trainer, batch_idx: int) -> bool:
         return False
     accumulating = (batch_idx + 1) % trainer.accumulate_grad_batches
     return not accumulating or is_last_batch(trainer, batch_idx)
+
+
+def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
+    """The trainer's, known by an attribute: `pytorch_lightning` has a class of its own."""
+    callbacks: list[Any] = trainer.checkpoint_callbacks
+    return [callback for callback in callbacks if hasattr(callback, "save_top_k")]
 
 
 def restart_validation(trainer: Trainer) -> None:

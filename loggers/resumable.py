@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog, read_json, write_json
 from lightmeter.loggers.run_folder import RunFolder
@@ -43,6 +42,11 @@ class Origin:
 def is_rank_zero() -> bool:
     """Whether this is the one process that writes."""
     return not rank_zero_only.rank  # type: ignore[attr-defined]
+
+
+def is_sigterm(error: BaseException | None) -> bool:
+    """Whether Lightning is stopping for SIGTERM. By name: `pytorch_lightning` has its own class."""
+    return type(error).__name__ == "SIGTERMException"
 
 
 class ResumableLogger(Logger):
@@ -268,5 +272,5 @@ def _ending(status: str, error: BaseException | None) -> str:
     # Lightning says "failed" for interruptions too, but does so while it handles the exception.
     if status.lower() in ("success", "finished"):
         return "FINISHED"
-    interrupted = isinstance(error, KeyboardInterrupt | SIGTERMException)
+    interrupted = isinstance(error, KeyboardInterrupt) or is_sigterm(error)
     return "KILLED" if interrupted or status.lower() in ("killed", "aborted") else "FAILED"

@@ -5,7 +5,6 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightmeter.callbacks import steps
 from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
@@ -19,6 +18,7 @@ from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.callbacks.stored import check_version
+from lightmeter.loggers.resumable import is_sigterm
 from lightmeter.metrics.core import naming
 
 STATE_VERSION = 1
@@ -138,7 +138,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         """Other ranks may not have failed, so a checkpoint from here must not wait for them."""
-        self._can_meet = self._ranks.shard is None or isinstance(exception, SIGTERMException)
+        self._can_meet = self._ranks.shard is None or is_sigterm(exception)
         self._training.write_epochs(trainer)
         self.teardown(trainer, pl_module, "")
 

@@ -3,13 +3,13 @@
 Lightning keeps when these callbacks act in private attributes; they are read only here.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightmeter.callbacks.steps import logging_interval
+from lightmeter.callbacks.steps import logging_interval, model_checkpoints
 from lightmeter.metrics import Direction
 
 
@@ -64,17 +64,12 @@ def excuse_repeated_check(trainer: Trainer, keys: Collection[str]) -> None:
             watcher.wait_count -= 1
 
 
-def _watchers(trainer: Trainer) -> Iterator[ModelCheckpoint | EarlyStopping]:
-    yield from trainer.early_stopping_callbacks
-    for callback in trainer.checkpoint_callbacks:
-        if isinstance(callback, ModelCheckpoint):
-            yield callback
+def _watchers(trainer: Trainer) -> list[ModelCheckpoint | EarlyStopping]:
+    return [*trainer.early_stopping_callbacks, *model_checkpoints(trainer)]
 
 
-def _cure_for_staleness(
-    trainer: Trainer, watcher: ModelCheckpoint | EarlyStopping, key: Key
-) -> str | None:
-    if isinstance(watcher, EarlyStopping):
+def _cure_for_staleness(trainer: Trainer, watcher: Any, key: Key) -> str | None:
+    if watcher in trainer.early_stopping_callbacks:
         option, at_epoch_end, epochs = (
             "check_on_train_epoch_end",
             watcher._check_on_train_epoch_end,
