@@ -1,0 +1,163 @@
+"""What each rank runs in `test_ranks.py`. It checks itself, then leaves its values in a file."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import sklearn.metrics as sk
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
+from pytest import approx
+from torchmetrics.classification import MulticlassF1Score
+
+from lightmeter.callbacks import MetricMonitor
+from lightmeter.metrics import CategoricalAccuracy, Running
+from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
+
+TRAIN, VAL = rows(96), rows(101, seed=1)
+
+
+def staged(stage, values):
+    return approx({f"{stage}/{name}": value for name, value in truth(*values).items()})
+
+
+def each_row_counts_once(make):
+    """At sizes 50 and 33 the repeated row is alone in its batch; with one row, a rank has no other."""
+    for size, data in ((8, VAL), (50, VAL), (33, VAL), (8, rows(1))):
+        run = make(monitor())
+        assert run.validate(Echo(), loader(data, size), verbose=False) == [staged("val", data)]
+    run = make(monitor(), max_epochs=2, num_sanity_val_steps=2, enable_progress_bar=True)
+    run.fit(Echo(), loader(TRAIN), loader(VAL, num_workers=1))
+    assert logged(run.logger, "train") == approx(truth(*TRAIN))
+    assert run.logger.values("val/support") == [101, 101]
+    return {key: float(value) for key, value in run.callback_metrics.items()}
+
+
+def flattened_tokens(make):
+    logits, labels = VAL[0][:100].reshape(25, 4, 3), VAL[1][:100].reshape(25, 4)
+
+    class Tokens(Echo):
+        def step(self, batch, batch_idx):
+            return super().step([batch[0].flatten(0, 1), batch[1].flatten()], batch_idx)
+
+    result = make(monitor()).test(Tokens(), loader((logits, labels), 5), verbose=False)
+    assert result == [staged("test", (VAL[0][:100], VAL[1][:100]))]
+
+
+def uneven_shards_and_missing_heads(make, rank):
+    """Rank 0 has more batches, the only labels of one head, and the only rows of another."""
+
+    def heads(model, outputs, batch, batch_idx):
+        logits, labels = batch
+        return {
+            "preds": {"all": logits, "masked": logits[:, 0], "absent": None if rank else logits},
+            "targets": {
+                "all": labels,
+                "masked": labels * 0 - 1 if rank else labels == 0,
+                "absent": labels,
+            },
+        }
+
+    share = slice(0, 61) if rank == 0 else slice(61 + rank - 1, None, dist.get_world_size() - 1)
+    batches = iter(loader((VAL[0][share], VAL[1][share])))
+    watch = MetricMonitor(
+        heads={"all": [MulticlassF1Score(3)], "masked": "roc", "absent": [CategoricalAccuracy()]},
+        intervals=0.95,
+    )
+    run = make(watch)
+    (result,) = run.test(Echo(heads), (batch for batch in batches), verbose=False)
+    first = VAL[0][:61], VAL[1][:61]
+    assert result == approx(
+        {
+            "test/all/multiclass_f1_score": truth(*VAL)["f1"],
+            "test/masked/roc": sk.roc_auc_score(first[1] == 0, first[0][:, 0]),
+            "test/absent/categorical_accuracy": truth(*first)["accuracy"],
+        }
+    )
+    return {"low": run.logger.values("test/masked/roc_ci_low")}
+
+
+def one_exchange_per_logging_point(make):
+    many = MetricMonitor(kind={f"h{n}": "multiclass" for n in range(6)}, groups=4)
+
+    def heads(model, outputs, batch, batch_idx):
+        by_head = {k: {f"h{n}": outputs[k] for n in range(6)} for k in ("preds", "targets")}
+        return outputs | by_head | {"groups": batch[1]}
+
+    counts = []
+    for callbacks in ([], [many]):
+        run = make(*callbacks, log_every_n_steps=3, limit_train_batches=8)
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        run.fit(Echo(heads), loader(TRAIN, 2), loader(VAL))
+        counts.append(dist.group.WORLD._get_sequence_number_for_group() - before)
+    # Two step values, the training epoch and validation: each exchanges sizes, then contents.
+    assert counts[1] - counts[0] == 4 * 2, counts
+
+
+def replicas_count_once(make, ranks):
+    """Under tensor parallelism, every rank is given the same rows."""
+
+    class Parallel(Echo):
+        def configure_model(self):
+            pass
+
+    run = make(monitor(), strategy=ModelParallelStrategy(1, ranks))
+    assert run.validate(Parallel(), loader(VAL), verbose=False) == [staged("val", VAL)]
+    assert run.logger.values("val/support") == [101]
+
+
+def a_plain_loop(rank, ranks):
+    running = Running(CategoricalAccuracy())
+    running.update(VAL[0][rank::ranks], VAL[1][rank::ranks])
+    if rank == 0:  # This would hang if it started a collective.
+        assert running.average == approx(truth(VAL[0][::ranks], VAL[1][::ranks])["accuracy"])
+    assert running.synced().average == running.synced().average == approx(truth(*VAL)["accuracy"])
+
+
+def stop_and_resume(make, rank, ranks):
+    """Resume from two ranks' checkpoint, which the run on two ranks leaves behind."""
+    if not Path("two/step=3.ckpt").exists():
+        keep = ModelCheckpoint("two", "{step}", every_n_train_steps=3)
+        make(monitor(), keep, max_steps=3).fit(Echo(), Resumable(TRAIN, 12, rank, ranks))
+    run = make(monitor())
+    run.fit(
+        Echo(), Resumable(TRAIN, 12, rank, ranks), ckpt_path="two/step=3.ckpt", weights_only=True
+    )
+    assert logged(run.logger, "train") == approx(truth(*TRAIN))
+
+
+class Leave(Callback):
+    def on_fit_end(self, trainer, pl_module):
+        values = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(values))
+
+
+def main(strategy, devices, nodes):
+    def make(*callbacks, **options):
+        return trainer(
+            *callbacks, devices=devices, num_nodes=nodes, **{"strategy": strategy} | options
+        )
+
+    warnings.filterwarnings("error", message=".*sync_dist")
+    if strategy == "ddp_spawn":
+        make(monitor(), Leave()).fit(Echo(), loader(TRAIN), loader(VAL))
+        return
+    values = each_row_counts_once(make)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    flattened_tokens(make)
+    values |= uneven_shards_and_missing_heads(make, rank)
+    one_exchange_per_logging_point(make)
+    replicas_count_once(make, ranks)
+    a_plain_loop(rank, ranks)
+    stop_and_resume(make, rank, ranks)
+    Path(f"rank{rank}.json").write_text(json.dumps(values))
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
