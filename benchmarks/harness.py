@@ -6,6 +6,16 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import torch
+
+DEVICE = torch.device("cpu")  # where the data is
+
+
+def wait() -> None:
+    """Let the device finish what it was given."""
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize(DEVICE)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -28,7 +38,9 @@ def race(runners: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[s
     gc.collect()
     for _ in range(rounds + 1):
         for name, run in runners.items():
+            wait()
             start = time.perf_counter()
             run()
+            wait()
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}

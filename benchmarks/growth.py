@@ -1,0 +1,132 @@
+"""How time and memory grow with the job, and what an update asks of an accelerator."""
+
+import statistics
+import subprocess
+import sys
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.harness import race
+from benchmarks.metrics import ERRORS, FOUR, batches
+from benchmarks.peers import Problem
+from lightmeter.metrics import BinaryAUROC, BinaryF1, CategoricalF1, MultiHeadMetric, Running
+
+Figure = tuple[str, str, str, bool]  # what, its value, its target, and whether that is met
+
+
+def _pass(metric: Any, inputs: Any, targets: Any, steps: int) -> Callable[[], object]:
+    def run() -> object:
+        running = Running(metric)
+        for _ in range(steps):
+            running.update(inputs, targets)
+        return running.average
+
+    return run
+
+
+def _job(steps: int = 10, rows: int = 64, classes: int = 0, heads: int = 0, tasks: int = 0) -> Any:
+    ((x, y),) = batches("multiclass" if classes else "binary", 1, rows * (tasks or 1), classes)
+    if heads:
+        names = [f"head{at}" for at in range(heads)]
+        metric = MultiHeadMetric(**dict.fromkeys(names, BinaryF1()))
+        return _pass(metric, dict.fromkeys(names, x), dict.fromkeys(names, y), steps)
+    if tasks:
+        return _pass(BinaryF1(tasks=tasks), x.view(rows, tasks), y.view(rows, tasks), steps)
+    return _pass(CategoricalF1() if classes else BinaryF1(), x, y, steps)
+
+
+def _ranking(rows: int) -> Callable[[], object]:
+    return _pass(BinaryAUROC(), *batches("binary", 1, rows)[0], 1)
+
+
+def _peak(job: Callable[[], object]) -> float:
+    """The most that Python and NumPy held, in MB."""
+    tracemalloc.start()
+    job()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+class Launches(TorchDispatchMode):
+    """Counts the operators that would run a kernel."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view and "empty" not in func.__name__
+        return func(*args, **kwargs or {})
+
+
+def _launches(metric: Any, data: list[Any], finish: Callable[[], object]) -> float:
+    with Launches() as launches:
+        for inputs, targets in data:
+            metric.update(inputs, targets)
+        finish()
+    return launches.count / len(data)
+
+
+def figures() -> Iterator[Figure]:
+    for name, size in {
+        "steps": 10_000,
+        "rows": 400_000,
+        "classes": 20_000,
+        "heads": 20,
+        "tasks": 500,
+    }.items():
+        small, large = race({n: _job(**{name: size * int(n)}) for n in ("1", "10")}, 3).values()
+        yield (
+            f"time at 10 times {size:,} {name}",
+            f"{large / small:.1f}x",
+            "10x, within noise",
+            large < 13 * small,
+        )
+    small, large = race({"1": _ranking(500_000), "10": _ranking(5_000_000)}, 3).values()
+    yield (
+        "time at 10 times 500,000 ranked scores",
+        f"{large / small:.1f}x",
+        "11.8x, within noise",
+        large < 15 * small,
+    )
+
+    few, many = _peak(_job(steps=10_000)), _peak(_job(steps=1_000_000))
+    yield (
+        "memory at a million steps",
+        f"{many:.1f} MB",
+        f"as at 10,000: {few:.1f} MB",
+        many < few + 0.5,
+    )
+    wide, long = _peak(_job(classes=200_000)), _peak(_job(rows=20_000_000, steps=1))
+    yield "memory at 200,000 classes", f"{wide:.0f} MB", "linear: under 50 MB", wide < 50
+    yield "memory for one batch of 240 MB", f"{long:.1f} MB", "no copy", long < 24
+
+    code = "import time, torch; t = time.perf_counter(); import lightmeter.metrics; print(time.perf_counter() - t)"
+    seconds = statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
+    )
+    yield (
+        "importing lightmeter.metrics after torch",
+        f"{seconds:.3f} s",
+        "under 0.1 s",
+        seconds < 0.1,
+    )
+
+    for problem in (
+        Problem("multiclass", FOUR, 10),
+        Problem("binary", FOUR),
+        Problem("regression", ERRORS),
+    ):
+        data = batches(problem.family, 50, 64, problem.classes)
+        ours, theirs = Running(problem.ours()), problem.torchmetrics(data[0][0].device)
+        # Meta tensors take the path of an accelerator. The count includes one fold of the 50.
+        mine = _launches(ours, [(x.to("meta"), y.to("meta")) for x, y in data], ours.state_dict)
+        peer = _launches(theirs, data, lambda: None)
+        yield (
+            f"launches per update, 4 {problem.family} metrics",
+            f"{mine:.1f}",
+            f"torchmetrics: {peer:.1f}",
+            mine < peer,
+        )

@@ -1,0 +1,171 @@
+"""Metrics alone, against the fastest peer. Our input checks are on."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+from torchmetrics.classification import MultilabelAUROC
+
+from benchmarks import harness
+from benchmarks.harness import Comparison, race
+from benchmarks.peers import FAMILIES, Problem
+from lightmeter.metrics import BinaryAUROC, MultiHeadMetric, Running
+
+FOUR = ("accuracy", "precision", "recall", "f1")
+ERRORS = ("mse", "mae", "r2", "pearson")
+MILLION = 1_000_000
+
+
+def on_device(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(harness.DEVICE)
+
+
+def sometimes(labels: torch.Tensor, share: float, ignored: int) -> torch.Tensor:
+    """The labels, with a share of them replaced by the ignored one."""
+    return labels.masked_fill(torch.rand(labels.shape, device=labels.device) < share, ignored)
+
+
+def batches(family: str, count: int, rows: int, classes: int = 0) -> list[tuple[torch.Tensor, ...]]:
+    """Random batches, from a model that is somewhat right. At most 20 differ."""
+
+    def one() -> tuple[torch.Tensor, torch.Tensor]:
+        if family == "regression":
+            targets = torch.randn(rows)
+            return targets + torch.randn(rows), targets
+        targets = torch.randint(classes or 2, (rows,))
+        if not classes:
+            return (torch.randn(rows) + targets - 0.5).sigmoid(), targets
+        scores = torch.randn(rows, classes)
+        scores[torch.arange(rows), targets] += 2
+        return scores.softmax(1), targets
+
+    distinct = [tuple(map(on_device, one())) for _ in range(min(count, 20))]
+    return [distinct[at % len(distinct)] for at in range(count)]
+
+
+def against_fastest(
+    workload: str, runners: Mapping[str, Callable[[], object]], target: float, rounds: int = 5
+) -> Comparison:
+    times = race(runners, rounds)
+    ours = times.pop("ours")
+    fastest = min(times, key=times.__getitem__)
+    return Comparison(workload, ours, times[fastest], fastest, target)
+
+
+def comparisons() -> Iterator[Comparison]:
+    torch.manual_seed(0)
+    for workload, problem, count, rows, target in [
+        ("4 multiclass metrics, 64 x 10", Problem("multiclass", FOUR, 10), 1000, 64, 4),
+        ("4 binary metrics, 64", Problem("binary", FOUR), 1000, 64, 10),
+        ("4 multiclass metrics, 256 x 1000", Problem("multiclass", FOUR, 1000), 100, 256, 6),
+        ("4 regression metrics, 64", Problem("regression", ERRORS), 1000, 64, 20),
+        ("4 regression metrics, a million", Problem("regression", ERRORS), 10, MILLION, 2),
+        ("AUROC and AUPRC, 2 million", Problem("binary", ("auroc", "auprc")), 20, 100_000, 15),
+        ("4 binary metrics, a million", Problem("binary", FOUR), 10, MILLION, 7),
+    ]:
+        data = batches(problem.family, count, rows, problem.classes)
+        yield against_fastest(workload, problem.streams(data), target)
+    yield from _masked()
+    yield from _tokens()
+    yield from _awkward()
+
+
+def _masked() -> Iterator[Comparison]:
+    data = [(x, sometimes(y, 1 / 3, -1)) for x, y in batches("binary", 5, MILLION)]
+    runners = Problem("binary", FOUR, ignored=-1).streams(data)
+    yield against_fastest("4 binary metrics, a million, a third masked", runners, 4)
+
+    labels = sometimes(on_device(torch.randint(21, (8, 256, 256))), 0.05, 255)
+    problem = Problem("multiclass", ("iou", "accuracy"), 21, ignored=255, class_dim=1)
+    runners = problem.streams([(on_device(torch.randn(8, 21, 256, 256)), labels)] * 3)
+    yield against_fastest("IoU and accuracy, 8 x 21 x 256 x 256", runners, 4)
+
+    tasks = [(x.view(-1, 100), y.view(-1, 100)) for x, y in batches("binary", 40, 25_600)]
+    tasks = [(x, sometimes(y, 0.5, -1)) for x, y in tasks]
+
+    def feed(metric: Running | MultilabelAUROC) -> object:
+        for x, y in tasks:
+            metric.update(x, y)
+        return metric.compute()
+
+    options = {"ignore_index": -1, "validate_args": False}
+    runners = {
+        "ours": lambda: feed(Running(BinaryAUROC(tasks=100))),
+        "torchmetrics": lambda: feed(MultilabelAUROC(100, **options).to(harness.DEVICE)),
+    }
+    yield against_fastest("masked AUROC, 100 tasks", runners, 5)
+
+
+def _tokens() -> Iterator[Comparison]:
+    logits, tokens = map(on_device, (torch.randn(2048, 50257), torch.randint(50257, (2048,))))
+    runners = Problem("multiclass", ("accuracy", "f1"), 50257).streams([(logits, tokens)] * 2)
+    ours = runners["ours"]
+    del runners["torchmetrics"]  # Its macro F1 would count in a matrix of 20 GB.
+    if len(runners) > 1:
+        yield against_fastest("token accuracy and F1, 2048 x 50257", runners, 7, rounds=3)
+    runners = {"ours": ours, "one amax": lambda: [logits.amax(1) for _ in range(2)]}
+    yield against_fastest("the same, against reading the logits", runners, 1 / 1.5)
+
+
+def _awkward() -> Iterator[Comparison]:
+    five, data = Problem("multiclass", (*FOUR, "mcc"), 10), batches("multiclass", 200, 64, 10)
+    device, heads = data[0][0].device, [f"head{at}" for at in range(20)]
+
+    def our_heads() -> object:
+        running = Running(MultiHeadMetric(**{head: five.ours() for head in heads}))
+        for x, y in data:
+            running.update(dict.fromkeys(heads, x), dict.fromkeys(heads, y))
+        return running.average
+
+    one_head = five.streams(data)["torchmetrics"]
+    runners = {"ours": our_heads, "torchmetrics": lambda: [one_head() for _ in heads]}
+    yield against_fastest("20 heads of 5 metrics", runners, 4, rounds=3)
+
+    four, wide = Problem("binary", FOUR), batches("binary", 20, 1024)
+    group = on_device(torch.randint(50, (1024,)))
+
+    def our_groups() -> object:
+        running = Running(four.ours(), groups=50)
+        for x, y in wide:
+            running.update(x, y, groups=group)
+        return running.scores()
+
+    def their_groups() -> object:
+        collections = [four.torchmetrics(device) for _ in range(50)]
+        for x, y in wide:
+            for at, collection in enumerate(collections):
+                collection.update(x[group == at], y[group == at])
+        return [collection.compute() for collection in collections]
+
+    yield against_fastest("50 groups", {"ours": our_groups, "torchmetrics": their_groups}, 4, 3)
+
+    # No peer weights these, so theirs is the lighter job of leaving the weights out.
+    problem, data = Problem("multiclass", FOUR, 100), batches("multiclass", 200, 300, 100)
+    weight = on_device(torch.rand(300))
+
+    def weighted() -> object:
+        running = Running(problem.ours())
+        for x, y in data:
+            running.update(x, y, sample_weight=weight)
+        return running.average
+
+    yield against_fastest("weighted, 300 x 100", problem.streams(data) | {"ours": weighted}, 4)
+    for name, change in (
+        ("bf16", torch.Tensor.bfloat16),
+        ("non-contiguous", lambda x: x.T.contiguous().T),
+    ):
+        changed = [(change(x), y) for x, y in data[:20]] * 10
+        yield against_fastest(f"{name}, 300 x 100", problem.streams(changed), 4)
+
+
+def single_metrics() -> Iterator[Comparison]:
+    """Every metric that a peer has, alone: streamed, and as a direct call."""
+    torch.manual_seed(0)
+    for family, spellings in FAMILIES.items():
+        classes = 10 * (family == "multiclass")
+        for rows, count in ((100, 200), (10_000, 10), (500_000 // (classes or 1), 2)):
+            data = batches(family, count, rows, classes)
+            for name in spellings:
+                problem, workload = Problem(family, (name,), classes), f"{family} {name}, {rows}"
+                yield against_fastest(f"streamed: {workload}", problem.streams(data), 2, 3)
+                calls = problem.calls(*data[0], times=max(count // 4, 1))
+                yield against_fastest(f"direct: {workload}", calls, 1, 3)
