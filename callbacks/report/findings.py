@@ -67,8 +67,12 @@ def printable(text: str) -> str:
 
 
 def score_text(value: float) -> str:
-    """A score in at most ten characters."""
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e4 else f"{value:.4g}"
+    """A score, short enough for a column."""
+    if abs(value) <= 1e-8:  # what `eps` leaves of a recall of 0
+        return "0.0000"
+    if 1e4 <= abs(value) < 1e7:
+        return f"{value:,.0f}"
+    return f"{value:.4f}" if 1e-3 <= abs(value) < 1e4 else f"{value:.3g}"
 
 
 def count_text(weight: float) -> str:

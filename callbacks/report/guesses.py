@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightmeter import metrics as m
+from lightmeter.callbacks.monitor.keys import direction_of
 from lightmeter.callbacks.report import probes
 from lightmeter.callbacks.report.gathered import Gathered
 from lightmeter.callbacks.report.statistics import BOUNDS, MAX_PAIRS, ValueSample
@@ -34,7 +35,7 @@ class Guess(NamedTuple):
 
 def best_guess(metric: m.Metric, head: Gathered) -> Guess | None:
     """None if the metric is undefined for a constant, or the pass gathered too little to tell."""
-    if not isinstance(metric, CellMetric) or metric.is_count or metric not in head.metrics:
+    if not isinstance(metric, CellMetric) or metric not in head.metrics or not direction_of(metric):
         return None
     is_estimate = False
     if hasattr(metric, "strategy"):
@@ -93,7 +94,8 @@ def _classes(metric: m.CategoricalMetric, head: Gathered) -> list[Array]:
         return [metric.by_lane({"support": weight.sum(1)}, entropy)]
     options = {"class_dim": -1, "num_classes": classes}
     score = _scorer(metric, np.arange(classes)[:, None], weight.T, options)
-    if metric.needs_scores:
+    counts_labels = all(isinstance(each, ClassCounts) for each in metric.statistics())
+    if not (counts_labels or isinstance(metric, m.CategoricalAccuracy)):
         return [score(shares)] if weight.size * classes <= MAX_PAIRS else []
     return [score(weight.argmax(1)), score(np.where(weight > 0, weight, np.inf).argmin(1))]
 

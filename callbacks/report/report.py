@@ -159,7 +159,7 @@ def _findings(trainer: Trainer, monitor: MetricMonitor, results: Results) -> Fin
     if trainer.state.fn != TrainerFn.FITTING:
         title = "Test" if results.stage == "test" else "Validation"
         name = trainer.ckpt_path and os.path.basename(trainer.ckpt_path)
-        about = f"The checkpoint {name}." if name else "The weights as they were, not a checkpoint."
+        about = f"The checkpoint {name}." if name else "The weights in memory."
     else:
         about = f"Epoch {trainer.current_epoch}, after {trainer.global_step:,} steps."
         if any(isinstance(each, BestMetrics) for each in callbacks_of(trainer)):

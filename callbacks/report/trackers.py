@@ -39,7 +39,8 @@ def send_figures(loggers: Iterable[Logger], found: Findings, pngs: Mapping[int, 
                 logger.log_file(png, f"{path}.png")
             elif isinstance(logger, TensorBoardLogger):
                 pixels = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"))
-                logger.experiment.add_image(path, pixels, found["step"], dataformats="HWC")
+                tag = f"figures/{path}"  # a section of their own, apart from the curves
+                logger.experiment.add_image(tag, pixels, found["step"], dataformats="HWC")
 
 
 def send_page(loggers: Iterable[Logger], page: str, passes: Sequence[Findings]) -> None:

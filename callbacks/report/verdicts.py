@@ -80,9 +80,10 @@ def _verdict(score: m.Score, guess: Guess) -> Literal["better", "no better", "un
         return "unbeatable"
     if math.isnan(score.value):
         return ""
-    is_higher = score.value > guess.value
-    is_tie = math.isclose(score.value, guess.value, rel_tol=_ROUNDING, abs_tol=1e-14)
-    wins = not is_tie and is_higher == (direction_of(score.metric) is m.Direction.MAXIMIZE)
+    if score.metric.direction is m.Direction.MAXIMIZE:
+        wins = score.value > guess.value + _ROUNDING * max(abs(guess.value), 1)
+    else:  # Errors have units, so they may rightly be tiny.
+        wins = score.value < guess.value - _ROUNDING * abs(guess.value)
     return "better" if wins else "no better"
 
 

@@ -69,6 +69,8 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
         console.print(f"! {warning}", style="bold")
     for note in notes:
         console.print(note)
+    if any(isinstance(logger, MLflowLogger) for logger in trainer.loggers):
+        console.print('If MLflow opens on "GenAI", choose "Model training".', style="dim")
     print("", *_places(trainer), sep="\n")  # Unwrapped, so that they can be pasted.
 
 

@@ -3,7 +3,7 @@
 import torch
 from lightning.pytorch import LightningModule
 
-from lightmeter.callbacks.report.report import MetricReport
+from lightmeter.callbacks import MetricReport
 from tests.callbacks import toys
 
 

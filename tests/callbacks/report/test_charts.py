@@ -9,8 +9,7 @@ import torch
 from pytest import approx
 from sklearn.calibration import calibration_curve
 
-from lightmeter.callbacks import MetricMonitor
-from lightmeter.callbacks.report.report import MetricReport
+from lightmeter.callbacks import MetricMonitor, MetricReport
 from tests.callbacks.report import support
 from tests.callbacks.report.support import charts, found, guesses, named
 
@@ -131,6 +130,19 @@ def test_nothing_but_nan_draws_nothing_and_judges_nothing(kind, missing):
     assert not charts(findings)
     assert not {line["verdict"] for line in findings["lines"]} - {"", "unbeatable"}
     assert ("20 predictions are NaN." in findings["heads"][0]["notes"]) == (missing == "preds")
+
+
+@pytest.mark.parametrize("kind", ["binary", "multiclass", "regression"])
+def test_an_empty_batch_changes_nothing(kind):
+    logits, y = support.class_rows(20, 2)
+    batch = {"preds": logits if kind == "multiclass" else logits[:, 1], "targets": y}
+    empty = {name: column[:0] for name, column in batch.items()}
+    data = [torch.utils.data.DataLoader(each, None) for each in ([batch], [empty], [empty, batch])]
+    _, report = support.run(MetricMonitor(kind=kind, options=LOGITS), data, from_logits=True)
+    plain, nothing, mixed = report.findings("test")
+    assert guesses(mixed) == approx(guesses(plain))
+    assert list(charts(mixed)) == list(charts(plain))
+    assert not charts(nothing)
 
 
 def test_a_plain_function_is_listed_without_a_guess():

@@ -8,8 +8,7 @@ from pytest import approx
 from sklearn.dummy import DummyClassifier, DummyRegressor
 
 from lightmeter.app import summary
-from lightmeter.callbacks import BestMetrics, MetricMonitor
-from lightmeter.callbacks.report.report import MetricReport
+from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport
 from lightmeter.metrics import BoundedMAE, BoundedRMSE
 from tests.callbacks import toys
 from tests.callbacks.report import support

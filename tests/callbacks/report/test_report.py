@@ -17,9 +17,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from mlflow import MlflowClient
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightmeter.callbacks import BestMetrics, MetricMonitor
+from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport
 from lightmeter.callbacks.report import drawing
-from lightmeter.callbacks.report.report import MetricReport
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
 from tests.callbacks import toys
 from tests.callbacks.report import support
@@ -131,7 +130,8 @@ def test_both_trackers_get_the_figures_and_mlflow_opens_the_table(recwarn):
     table = client.load_table(experiment, f"{folder}/by_class.json", [run_id])
     assert table["class"].tolist() == NAMES
     assert table["support"].tolist() == labels.bincount().tolist()
-    assert EventAccumulator(loggers[1].log_dir).Reload().Tags()["images"] == [f"{folder}/confusion"]
+    images = EventAccumulator(loggers[1].log_dir).Reload().Tags()["images"]
+    assert images == [f"figures/{folder}/confusion"]
     assert not [each for each in recwarn if "Glyph" in str(each.message)]
 
 
