@@ -103,7 +103,7 @@ def figures() -> Iterator[Figure]:
     yield "memory at 200,000 classes", f"{wide:.0f} MB", "linear: under 50 MB", wide < 50
     yield "memory for one batch of 240 MB", f"{long:.1f} MB", "no copy", long < 24
 
-    code = "import time, torch; t = time.perf_counter(); import lightmeter.metrics; print(time.perf_counter() - t)"
+    code = "import time, torch; t = time.time(); import lightmeter.metrics; print(time.time() - t)"
     seconds = statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
     )

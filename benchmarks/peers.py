@@ -1,4 +1,4 @@
-"""Each metric as we, torchmetrics, torcheval and ignite write it. Peers run without their checks."""
+"""Each metric as we, torchmetrics, torcheval and ignite write it. Peers skip their checks."""
 
 import importlib
 import importlib.util

@@ -55,7 +55,8 @@ def test_every_public_name_has_a_docstring(package):
 def test_the_monitor_needs_only_torch_and_lightning():
     code = """
 import sys
-sys.modules.update(dict.fromkeys(["mlflow", "hydra", "omegaconf", "tensorboard", "jinja2", "google_crc32c"]))
+absent = ["mlflow", "hydra", "omegaconf", "tensorboard", "jinja2", "google_crc32c"]
+sys.modules.update(dict.fromkeys(absent))
 from lightmeter.callbacks import MetricMonitor
 print(MetricMonitor(kind="binary").gauge.names)
 """

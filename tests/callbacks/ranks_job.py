@@ -26,7 +26,7 @@ def staged(stage, values):
 
 
 def each_row_counts_once(make):
-    """At sizes 50 and 33 the repeated row is alone in its batch; with one row, a rank has no other."""
+    """At sizes 50 and 33 the repeated row is alone in its batch. With one row, it is all."""
     for size, data in ((8, VAL), (50, VAL), (33, VAL), (8, rows(1))):
         run = make(monitor())
         assert run.validate(Echo(), loader(data, size), verbose=False) == [staged("val", data)]
