@@ -18,7 +18,12 @@ ON_ANY_DEVICE = PARTS[:3]
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    unit, scale = next(
+        each
+        for each in (("s", 1), ("ms", 1e3), ("µs", 1e6))
+        if seconds * each[1] >= 0.9995 or each[1] == 1e6
+    )
+    return f"{seconds * scale:.3g} {unit}"
 
 
 def row(*cells: str) -> None:
@@ -65,6 +70,9 @@ def main() -> None:
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    # Until it has freed a large block, glibc maps every such block afresh. A training process is
+    # past that, and the page faults would hurt the peers most.
+    torch.empty(31 << 20, dtype=torch.uint8)
     harness.DEVICE = torch.device(arguments.device)
     on_cpu = harness.DEVICE.type == "cpu"
     print(

@@ -1,7 +1,8 @@
 """The time that measuring and logging add to a training step, in a real Trainer.
 
 It is small beside a shared machine's noise. So runs are interleaved, and each one's step time is
-divided by that of the forward pass in the same steps before the bare loop's is subtracted.
+divided by that of some fixed arithmetic in the same steps before the bare loop's is subtracted.
+The forward pass would be no fair reference: it slows down when logging empties the caches.
 """
 
 import importlib.util
@@ -22,7 +23,7 @@ from benchmarks.metrics import FOUR
 from benchmarks.peers import Problem
 from lightmeter.callbacks import MetricMonitor
 
-ROUNDS = 9
+ROUNDS = 7
 HEADS = {"digit": Problem("multiclass", FOUR, 10), "odd": Problem("binary", FOUR)}
 
 
@@ -33,17 +34,18 @@ class TwoHeads(LightningModule):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 11))
         self.measure = measure
-        self.began = self.ended = self.forward_time = 0.0
+        self.began = self.ended = self.reference = 0.0
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         start = time.perf_counter()
         self.began = self.began or start
+        sum(range(5000))
+        self.reference += time.perf_counter() - start
         pixels, digit, odd = batch
         logits = self.net(pixels)
         preds = {"digit": logits[:, :10], "odd": logits[:, 10].sigmoid()}
         loss = functional.cross_entropy(preds["digit"], digit)
         loss = loss + functional.binary_cross_entropy(preds["odd"], odd.float())
-        self.forward_time += time.perf_counter() - start
         return self.measure(self, loss, preds, {"digit": digit, "odd": odd})
 
     def on_train_end(self) -> None:
@@ -102,7 +104,7 @@ def trackers(folder: str, ours: bool) -> list[Any]:
 
 
 def run(measure: Callable[..., Any], every: int, steps: int, folder: str) -> tuple[float, float]:
-    """A step's time in forward passes, and a forward pass's in seconds."""
+    """A step's time in units of the reference, and that unit in seconds."""
     device, model, callbacks = harness.DEVICE, TwoHeads(measure), []
     if measure is returned:
         callbacks = [MetricMonitor(heads={head: problem.ours() for head, problem in HEADS.items()})]
@@ -126,7 +128,7 @@ def run(measure: Callable[..., Any], every: int, steps: int, folder: str) -> tup
         enable_model_summary=False,
     )
     trainer.fit(model, torch.utils.data.DataLoader([batch] * steps, None, collate_fn=lambda b: b))
-    return (model.ended - model.began) / model.forward_time, model.forward_time / steps
+    return (model.ended - model.began) / model.reference, model.reference / steps
 
 
 def comparisons() -> Iterator[Comparison]:
@@ -138,14 +140,17 @@ def comparisons() -> Iterator[Comparison]:
         "ours, every step": (returned, 1, 500),
         "tuned, every step": (hand_tuned, 1, 50),
     }
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # The model gains nothing from more, and the sender needs a core.
     with tempfile.TemporaryDirectory() as folder:
         rounds = [
             {name: run(*how, folder) for name, how in runs.items()} for _ in range(ROUNDS + 1)
         ][1:]
-    forward = statistics.median(each["bare"][1] for each in rounds)
+    torch.set_num_threads(threads)
+    unit = statistics.median(each["bare"][1] for each in rounds)
 
     def added(name: str) -> float:
-        return statistics.median(each[name][0] - each["bare"][0] for each in rounds) * forward
+        return statistics.median(each[name][0] - each["bare"][0] for each in rounds) * unit
 
     for workload, ours, peer, target in [
         ("a step: hand-tuned, logging every 50", "ours", "tuned", 10),

@@ -15,10 +15,12 @@ from torch import Tensor
 
 Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
 
-NUMPY_DEVICES = {"cpu"}
+NUMPY_ON_CPU = True  # Tests turn this off, to run on the CPU what an accelerator runs.
 NO_FLOAT64_DEVICES = {"mps"}
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 _BLOCK = 512
+_LARGE = 1 << 16
+_DOT = 10_000  # From here NumPy's BLAS wakes threads of its own, which compete with torch's.
 
 
 def library(array: Array) -> Any:
@@ -26,10 +28,21 @@ def library(array: Array) -> Any:
     return torch if isinstance(array, Tensor) else np
 
 
+def uses_numpy(tensor: Tensor) -> bool:
+    """Whether work on this tensor's device is done in NumPy."""
+    return tensor.is_cpu and NUMPY_ON_CPU
+
+
+def is_on_host(array: Array) -> bool:
+    """Whether its values can be read for free."""
+    return type(array) is np.ndarray
+
+
 def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
     """A tensor, array, list or number as a tensor, sharing its memory where it can."""
     if not isinstance(value, Tensor):
-        value = torch.from_numpy(np.require(value, requirements=("C", "W")))
+        is_plain = type(value) is np.ndarray and value.flags.carray
+        value = torch.from_numpy(value if is_plain else np.array(value, order="C"))
     tensor: Tensor = value
     if device is None or tensor.device == device:
         return tensor
@@ -46,7 +59,7 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 def as_array(tensor: Tensor) -> Array:
     """The tensor, without its graph, in the form that is fastest on its device."""
     tensor = at_least_float32(tensor.detach() if tensor.requires_grad else tensor)
-    return tensor.numpy() if tensor.device.type in NUMPY_DEVICES else tensor
+    return tensor.numpy() if uses_numpy(tensor) else tensor
 
 
 def constant(values: Sequence[float], like: Array) -> Array:
@@ -83,7 +96,20 @@ def real(array: Array) -> Array:
     """The array in the widest float type of its device."""
     if isinstance(array, Tensor):
         return array.float() if array.device.type in NO_FLOAT64_DEVICES else array.double()
+    if array.size >= _LARGE and array.dtype == np.float32 and array.flags.carray:
+        return torch.from_numpy(array).double().numpy()
     return array.astype(np.float64, copy=False)
+
+
+def comparable(labels: Array) -> Array:
+    """Labels in a type that is quick and right to compare: torch would wrap -1 to uint8's 255."""
+    if is_floating(labels):
+        return labels
+    if isinstance(labels, Tensor):
+        return labels.long()
+    if labels.size >= _LARGE and labels.dtype == np.int64 and known_within(labels, -128, 127):
+        return as_tensor(labels).to(torch.int8).numpy()
+    return labels
 
 
 def known_all(flags: Array) -> bool:
@@ -100,16 +126,27 @@ def known_within(array: Array, low: float, high: float) -> bool:
     """Whether all values are known to lie in [low, high], which rules out NaN."""
     if isinstance(array, Tensor) or not array.size:
         return False
-    return bool(np.minimum.reduce(array, None) >= low and np.maximum.reduce(array, None) <= high)
+    least, most = extremes(array)
+    return bool(least >= low and most <= high)
 
 
 def known_without_nan(array: Array) -> bool:
     """Whether the array is known to hold no NaN."""
     if not is_floating(array):
         return True
-    return not isinstance(array, Tensor) and not math.isnan(
-        np.maximum.reduce(array, None, initial=0.0)
-    )
+    if isinstance(array, Tensor):
+        return False
+    if array.size >= _LARGE:
+        return not math.isnan(extremes(array)[0])
+    return not array.size or not math.isnan(array.item(array.argmin()))
+
+
+def extremes(array: Array) -> tuple[float, float]:
+    """The least and greatest value of a NumPy array; NaN if there is one."""
+    if array.size >= _LARGE and array.flags.carray and array.dtype.kind != "u":
+        least, most = torch.aminmax(torch.from_numpy(array))  # one pass, on all cores
+        return least.item(), most.item()
+    return array.item(array.argmin()), array.item(array.argmax())  # quicker to start than min
 
 
 def count(flags: Array) -> Array:
@@ -123,8 +160,15 @@ def column_sums(values: Array, factor: Array | None = None) -> Array:
         return (values if factor is None else values * factor).sum(0)
     if values.dtype.kind == "b":
         return np.array([np.count_nonzero(values)]) if values.shape[1] == 1 else values.sum(0)
-    # einsum is vectorised, makes no temporary and wakes no BLAS threads to compete with torch's.
-    return np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
+    if values.shape[1] > 1:  # NumPy's own sum is slow down a few columns.
+        return (
+            np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
+        )
+    if len(values) < _DOT:
+        return np.add.reduce(values) if factor is None else values[:, 0] @ factor
+    column = as_tensor(values[:, 0])
+    total = column.sum() if factor is None else column @ as_tensor(factor[:, 0])
+    return np.array([total.item()])
 
 
 def sums_by_index(index: Array, size: int, weights: Array | None = None) -> Array:
@@ -139,42 +183,45 @@ def sums_by_index(index: Array, size: int, weights: Array | None = None) -> Arra
     return weights.new_zeros(size).index_add(0, index, weights)
 
 
-def best_class(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+def best_class(scores: Tensor, axis: int) -> tuple[Array, Array]:
     """The highest score along `axis` (NaN if there is one) and the first index that has it."""
     scores = scores.detach() if scores.requires_grad else scores
     classes = scores.shape[axis]
-    if scores.device.type not in NUMPY_DEVICES or not scores.numel():
+    if not (uses_numpy(scores) and scores.numel()):
         return tuple(scores.max(axis))  # type: ignore[return-value]
-    if axis < scores.ndim - 1 and classes < 256:
+    inner, cells = axis < scores.ndim - 1, scores.numel() // classes
+    if cells >= 2048 and classes <= (255 if inner else 16):
         return _best_plane(scores, axis)
-    scores = scores.movedim(axis, -1)
+    if inner or classes < 32:
+        return tuple(scores.max(axis))  # type: ignore[return-value]
     if classes >= 4 * _BLOCK and scores.numel() >= 1 << 21:
         return _best_block(scores)
     rows = as_array(scores).reshape(-1, classes)
     index = rows.argmax(1)
-    return torch.from_numpy(rows[np.arange(len(rows)), index]), torch.from_numpy(index)
+    return rows.take(index + np.arange(0, rows.size, classes)), index
 
 
-def _best_plane(scores: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Classes on an inner axis: byte arithmetic on whole planes beats a strided search."""
-    planes = np.moveaxis(as_array(scores), axis, 0)
-    best = np.maximum.reduce(planes)
-    searching = np.ones(best.shape, dtype=bool)
-    index = np.zeros(best.shape, dtype=np.uint8)
-    for plane in planes[:-1]:
-        searching &= plane != best
-        index += searching.view(np.uint8)
-    return torch.from_numpy(best), torch.from_numpy(index.astype(np.int64))
+def _best_plane(scores: Tensor, axis: int) -> tuple[Array, Array]:
+    """Few classes: byte arithmetic on a plane per class beats a search in every cell."""
+    array, classes = as_array(scores), scores.shape[axis]
+    if axis == array.ndim - 1:
+        planes = array.reshape(-1, classes).T.copy()[None]
+    else:
+        planes = array.reshape(math.prod(array.shape[:axis]), classes, -1)
+    best = np.maximum.reduce(planes, 1, keepdims=True)
+    from_end = (planes == best).view(np.uint8)
+    from_end *= np.arange(classes, dtype=np.uint8)[::-1, None]
+    return best, np.subtract(classes - 1, np.maximum.reduce(from_end, 1), dtype=np.int64)
 
 
-def _best_block(scores: Tensor) -> tuple[Tensor, Tensor]:
+def _best_block(scores: Tensor) -> tuple[Array, Array]:
     """Many classes: `amax` finds the best block on all cores, and only that one is searched."""
     classes = scores.shape[-1]
     last = classes - _BLOCK  # The last block overlaps its neighbour, so that all are whole.
     peaks = [scores.unfold(-1, _BLOCK, _BLOCK).amax(-1), scores[..., last:].amax(-1, keepdim=True)]
     start = (torch.cat(peaks, -1).argmax(-1, keepdim=True) * _BLOCK).clamp(max=last)
     best, offset = best_class(scores.gather(-1, start + torch.arange(_BLOCK)), scores.ndim - 1)
-    return best, start.reshape(-1) + offset
+    return best, start.numpy().reshape(-1) + offset
 
 
 def map_arrays(function: Callable[[Array], Any], tree: Any) -> Any:

@@ -202,7 +202,7 @@ class SpearmanCorrCoef(Agreement):
 
 
 def _error(cells: Cells, bounded: bool) -> Array:
-    error = cells.inputs - cells.targets
+    error = cells.error
     if bounded and (below := cells.flags("lt_mask")) is not None:
         error = library(error).where(below & (error < 0), 0, error)
     if bounded and (above := cells.flags("gt_mask")) is not None:
@@ -210,8 +210,9 @@ def _error(cells: Cells, bounded: bool) -> Array:
     return error
 
 
-def _squared_error(cells: Cells, bounded: bool) -> Array:
-    return _error(cells, bounded) ** 2
+def _squared_error(cells: Cells, bounded: bool) -> tuple[Array, Array]:
+    error = _error(cells, bounded)
+    return error, error
 
 
 def _absolute_error(cells: Cells, bounded: bool) -> Array:

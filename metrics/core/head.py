@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightmeter.metrics import arrays
-from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.batch import Batch, signature
 from lightmeter.metrics.reading.readers import FAULTS, Reader
 from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.statistics.base import State, Statistic, describe
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from lightmeter.metrics.core.metric import Metric
 
 Path: TypeAlias = tuple[str, ...]
+Arguments: TypeAlias = tuple[Any, Any, dict[str, Any]]  # inputs, targets and keywords
 States: TypeAlias = dict[str, State]  # by the stored name of a statistic
 
-_CELLS_AT_ONCE = 1 << 17  # On the CPU, so that temporaries stay in the cache.
+_CELLS_AT_ONCE = 1 << 18  # On the CPU, so that temporaries stay in the cache.
 
 
 class Member(NamedTuple):
@@ -88,6 +89,7 @@ class Head:
                 if groups and hasattr(member.metric, "by_group")
             ]
             self.grouped_needs.append(enrol(member, grouped) if grouped else ())
+        self._last_checked: tuple[Any, bool] = None, False
         self.eager = [p for p in passes.values() if p.reader is None or p.reader.eager]
         self.deferrable = [p for p in passes.values() if p.reader and not p.reader.eager]
         declared = (s.keywords or () for p in self.deferrable for s in p.statistics.values())
@@ -100,16 +102,19 @@ class Head:
             return f"{name} of {'/'.join(member.path)}"
         return name
 
-    def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Batch | None:
+    def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Arguments | None:
         """This head's part of a call; None if its inputs or targets are None."""
         for key in self.route:
-            inputs, targets = _entry("inputs", inputs, key), _entry("targets", targets, key)
+            if type(inputs) is dict is type(targets) and key in inputs and key in targets:
+                inputs, targets = inputs[key], targets[key]
+            else:
+                inputs, targets = _entry("inputs", inputs, key), _entry("targets", targets, key)
             if inputs is None or targets is None:
                 return None
             if extras:
                 chosen = {k: v.get(key) if isinstance(v, Mapping) else v for k, v in extras.items()}
                 extras = {name: value for name, value in chosen.items() if value is not None}
-        return Batch(inputs, targets, extras)
+        return inputs, targets, extras
 
     def check(self, batch: Batch, passes: Sequence[Pass]) -> list[Layout]:
         """Each pass's layout of a batch of tensors, after raising for any wrong shape."""
@@ -129,8 +134,12 @@ class Head:
         states = self.summarise_eagerly(batch)
         if self.deferrable:
             tensors = batch.as_tensors(self.keywords)
-            layouts = self.check(tensors, self.deferrable)
-            states.update(self.summarise_checked(tensors, is_divisible(tensors, layouts)))
+            form = signature(tensors.inputs, tensors.targets, tensors.extras)
+            last, divisible = self._last_checked
+            if form != last:
+                divisible = is_divisible(tensors, self.check(tensors, self.deferrable))
+                self._last_checked = form, divisible
+            states.update(self.summarise_checked(tensors, divisible))
         return states
 
     def summarise_eagerly(self, batch: Batch) -> States:
@@ -218,7 +227,7 @@ def _run(batch: Batch, passes: Sequence[Pass]) -> States:
 
 
 def _entry(name: str, values: Any, head: str) -> Any:
-    if type(values) is not dict and not hasattr(values, "keys"):
+    if not hasattr(values, "keys"):
         raise TypeError(
             f"With heads, {name} must be a mapping such as {{{head!r}: ...}}, "
             f"not a {type(values).__name__}."

@@ -50,11 +50,9 @@ class Plan:
         """The result for one batch, and each head's states. No accelerator is waited for."""
         values, all_states = {}, []
         for head in self.heads:
-            batch = head.select(inputs, targets, extras)
-            states = {}
-            if batch is not None:
-                batch.differentiable = differentiable
-                states = head.summarise(batch)
+            own = head.select(inputs, targets, extras)
+            batch = None if own is None else Batch(*own, differentiable)
+            states = {} if batch is None else head.summarise(batch)
             counts = [count for count, _ in head.faults(states, tolerated)]
             faulty: Any = None
             if any(isinstance(count, Tensor) and not count.is_cpu for count in counts):
@@ -91,7 +89,7 @@ class Plan:
         summaries, values = Summaries(head, states), {}
         with arrays.quietly():
             for (_, path, metric), needs in zip(head.members, head.needs, strict=True):
-                if batch is not None and head.statistics[needs[1]] in batch.memo:
+                if batch is not None and head.eager and head.statistics[needs[1]] in batch.memo:
                     values[path] = batch.memo[head.statistics[needs[1]]]  # with its gradient
                 elif found := summaries(needs):
                     wide = metric.is_count or "doubles" in found[0]

@@ -30,6 +30,8 @@ class Batch:
 
     def as_tensors(self, keywords: Collection[str]) -> "Batch":
         """The batch with only these keywords, and all but plain numbers and text as tensors."""
+        if not self.extras and type(self.inputs) is Tensor is type(self.targets):
+            return self
         inputs = _numeric("inputs", self.inputs)
         extras = {
             name: value if isinstance(value, int | float | str) else _numeric(name, value)
@@ -40,6 +42,8 @@ class Batch:
 
     def array(self, value: Any) -> Array:
         """A value as an array on the inputs' device."""
+        if arrays.is_on_host(value) and arrays.uses_numpy(self.inputs) and not self.differentiable:
+            return value
         tensor = arrays.as_tensor(value, self.inputs.device)
         return arrays.at_least_float32(tensor) if self.differentiable else arrays.as_array(tensor)
 
@@ -55,6 +59,16 @@ class Batch:
             part = slice(start, start + rows)
             extras = {k: v[part] if isinstance(v, Tensor) else v for k, v in self.extras.items()}
             yield Batch(self.inputs[part], self.targets[part], extras, self.differentiable)
+
+
+def signature(x: Tensor, y: Tensor, extras: dict[str, Any]) -> tuple[Any, ...]:
+    """Everything about a batch but the values in its tensors."""
+    found: tuple[Any, ...] = x.shape, x.dtype, x.device, y.shape, y.dtype, y.device
+    if extras:
+        for name, value in extras.items():
+            is_tensor = isinstance(value, Tensor)
+            found += (name, value.shape, value.dtype, value.device) if is_tensor else (name, value)
+    return found
 
 
 def _numeric(name: str, value: Any) -> Tensor:

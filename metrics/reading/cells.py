@@ -73,6 +73,11 @@ class Cells:
         return values if self.valid is None else library(values).where(self.valid, values, fill)
 
     @cached_property
+    def error(self) -> Array:
+        """Inputs less targets."""
+        return self.inputs - self.targets
+
+    @cached_property
     def support(self) -> Array:
         """The weight of each lane."""
         if self.valid is not None:
@@ -92,7 +97,7 @@ class Cells:
         if self._factor is None:
             return self._by_lane(arrays.real(values), times)
         values = arrays.real(values if times is None else values * times)
-        if not isinstance(values, Tensor):
+        if arrays.is_on_host(values):
             # Multiplying by 0 is far cheaper than selecting, and right unless it meets inf or NaN.
             sums = self._by_lane(values, self._factor)
             if arrays.known_without_nan(sums):
@@ -115,8 +120,11 @@ class Cells:
 
     def centred(self, values: Array) -> tuple[Array, Array]:
         """A pivot per lane, and the values less it: exactly 0 where a lane is constant."""
-        if self._factor is None and self.lane is None and arrays.known_within(self.support, 1, 1e9):
-            return values[0].copy(), values - values[0]
+        if self._factor is None and self.lane is None and arrays.is_on_host(values) and len(values):
+            first = values[0].copy()
+            if len(values) > 4096 and arrays.known_all(abs(first) < 32 * abs(first - values[-1])):
+                return first * 0, values  # Near 0 for their spread: there is nothing to cancel.
+            return first, values - first
         pivot = ratio(self.sum(values), self.support)
         pivot = pivot + ratio(self.sum(values - self._spread(pivot)), self.support)
         return pivot, values - self._spread(pivot)

@@ -49,7 +49,7 @@ class Reader:
 
     def layout(self, batch: Batch) -> Layout:
         """How the batch is laid out."""
-        return shapes.same_shape(batch.inputs, batch.targets)
+        return shapes.same_shape(batch.inputs.shape, batch.targets.shape)
 
     def check(self, batch: Batch) -> Layout:
         """The layout, after raising `ValueError` for any shape that does not fit it."""
@@ -129,10 +129,10 @@ class BinaryReader(Reader):
     probabilities: bool = True
 
     def read_targets(self, cells: Any) -> None:
-        targets = _widened(cells.targets)
+        targets = arrays.comparable(cells.targets)
         positive, negative = targets == 1, targets == 0
         labelled = positive | negative
-        if not arrays.known_all(labelled) or {0, 1} & set(self.mask_target):
+        if not arrays.known_all(labelled) or 0 in self.mask_target or 1 in self.mask_target:
             if -1 in self.mask_target:
                 cells.tally("minus_ones", targets == -1)
             cells.keep(_is_present(targets, self.mask_target))
@@ -165,7 +165,8 @@ class ClassReader(Reader):
     cells_type: ClassVar[type[Cells]] = ClassCells
 
     def layout(self, batch: Batch) -> Layout:
-        return shapes.with_classes(batch.inputs, batch.targets, self.class_dim, self.num_classes)
+        inputs = batch.inputs.shape, batch.inputs.is_floating_point()
+        return shapes.with_classes(*inputs, batch.targets.shape, self.class_dim, self.num_classes)
 
     def read_targets(self, cells: Any) -> None:
         classes = cells.layout.classes

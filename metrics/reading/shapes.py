@@ -1,9 +1,8 @@
 """Which shapes fit together. Nothing here looks at a value, so errors are raised at once."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
-
-from torch import Tensor
 
 Shape = tuple[int, ...]
 
@@ -28,10 +27,11 @@ def trimmed(shape: Shape) -> Shape:
     return tuple(shape[:end]) or (1,)
 
 
-def same_shape(inputs: Tensor, targets: Tensor) -> Layout:
+@lru_cache(maxsize=256)
+def same_shape(inputs: Shape, targets: Shape) -> Layout:
     """The layout of one input per target."""
-    shape = trimmed(targets.shape)
-    if trimmed(inputs.shape) != shape:
+    shape = trimmed(targets)
+    if trimmed(inputs) != shape:
         raise ValueError(
             f"{_both(inputs, targets)} do not match. This metric takes one input per target; "
             "for a score per class, use a Categorical metric."
@@ -39,10 +39,13 @@ def same_shape(inputs: Tensor, targets: Tensor) -> Layout:
     return Layout(shape)
 
 
-def with_classes(inputs: Tensor, targets: Tensor, class_dim: int, classes: int | None) -> Layout:
+@lru_cache(maxsize=256)
+def with_classes(
+    inputs: Shape, floating: bool, targets: Shape, class_dim: int, classes: int | None
+) -> Layout:
     """The layout of a score per class and target, or of a predicted label per target."""
-    shape, scores = trimmed(targets.shape), tuple(inputs.shape)
-    if not inputs.is_floating_point() and trimmed(scores) == shape:
+    shape, scores = trimmed(targets), tuple(inputs)
+    if not floating and trimmed(scores) == shape:
         if classes is None:
             raise ValueError(
                 "Integer inputs of the targets' shape are predicted labels, which do not show how "
@@ -70,6 +73,7 @@ def with_classes(inputs: Tensor, targets: Tensor, class_dim: int, classes: int |
     return Layout(trimmed(cells), scores[axis], axis)
 
 
+@lru_cache(maxsize=256)
 def aligned(name: str, shape: Shape, cells: Shape) -> Shape:
     """The shape under which a value per row or per cell broadcasts to the cells."""
     own = trimmed(shape)
@@ -88,5 +92,5 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _both(inputs: Tensor, targets: Tensor) -> str:
-    return f"Inputs of shape {tuple(inputs.shape)} and targets of shape {tuple(targets.shape)}"
+def _both(inputs: Shape, targets: Shape) -> str:
+    return f"Inputs of shape {tuple(inputs)} and targets of shape {tuple(targets)}"

@@ -30,14 +30,17 @@ class BinaryCounts(Statistic):
     from_logits: bool = False
 
     def from_batch(self, cells: Cells) -> State:
-        positive, negative = cells.targets, ~cells.targets
+        positive = cells.targets
         if self.threshold is None:
             scores = arrays.real(cells.inputs)
             yes = sigmoid(scores) if self.from_logits else scores
-            no = 1 - yes
         else:
             yes = decide(cells.inputs, self.threshold, self.from_logits)
-            no = ~yes
+        if self.threshold is not None and cells.weight is None:  # Whole numbers subtract exactly.
+            tp, positives = cells.sum(yes & positive), cells.sum(positive)
+            fp = cells.sum(yes) - tp
+            return {"tp": tp, "fp": fp, "fn": positives - tp, "tn": cells.support - positives - fp}
+        no, negative = 1 - yes if self.threshold is None else ~yes, ~positive
         outcomes = (yes * positive, yes * negative, no * positive, no * negative)
         return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
 

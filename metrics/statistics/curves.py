@@ -19,7 +19,6 @@ class Curve:
     """
 
     lane: Array | None  # None: there is one lane
-    score: Array
     step_tp: Array
     step_fp: Array
     tp: Array
@@ -72,11 +71,11 @@ def cumulative(weights: Array, lane: Array, lanes: int) -> tuple[Array, Array]:
     return weights.cumsum(0) - (totals.cumsum(0) - totals)[lane], totals
 
 
-def curve_of_steps(lane: Array, lanes: int, score: Array, step_tp: Array, step_fp: Array) -> Curve:
+def curve_of_steps(lane: Array, lanes: int, step_tp: Array, step_fp: Array) -> Curve:
     """The curve through steps that are ordered by lane, then by falling score."""
     tp, positives = cumulative(step_tp, lane, lanes)
     fp, negatives = cumulative(step_fp, lane, lanes)
-    return Curve(lane, score, step_tp, step_fp, tp, fp, positives, negatives)
+    return Curve(lane, step_tp, step_fp, tp, fp, positives, negatives)
 
 
 def curve_of_cells(
@@ -86,80 +85,75 @@ def curve_of_cells(
     if weight is None and lane.ndim == 1 and isinstance(scores, np.ndarray) and scores.size:
         keys = _packed_keys(scores.T, positive.T, negative.T)
         if keys is not None:
-            return _curve_of_keys(*keys, scores.dtype, arrays.column_sums(negative))
+            return _curve_of_keys(keys, arrays.column_sums(negative))
     lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
     runs = sort_into_runs(scores.reshape(-1), lane, lanes)
     step_tp, step_fp = (
         runs.sum((arrays.real(flags) if weight is None else flags * weight).reshape(-1))
         for flags in (positive, negative)
     )
-    return curve_of_steps(runs.lane, lanes, runs.score, step_tp, step_fp)
+    return curve_of_steps(runs.lane, lanes, step_tp, step_fp)
 
 
-def _in_order(bits: Any) -> Any:
-    """Float bits as integers in the floats' order, and back again."""
-    flips = bits >> (8 * bits.itemsize - 1)
-    flips &= np.iinfo(bits.dtype).max
-    flips ^= bits
-    return flips
-
-
-def _packed_keys(scores: Any, positive: Any, negative: Any) -> tuple[Any, int] | None:
-    """Integers that hold a score and its label, and the highest score's integer.
+def _packed_keys(scores: Any, positive: Any, negative: Any) -> Any:
+    """Integers that hold a score and its label; None if float64 scores leave no bit for the label.
 
     NumPy sorts plain integers several times faster than it finds the order of floats. Rising keys
-    are falling scores, with negatives first among equals and dropped cells last. None if float64
-    scores leave no bit for the label.
+    are falling scores, with negatives first among equals and dropped cells last.
     """
     ordered = np.add(scores, 0, order="C").view(f"i{scores.itemsize}")  # -0.0 + 0 is 0.0
-    if ordered.min() < 0:
-        ordered = _in_order(ordered)
-    top = int(ordered.max())
-    span = top - int(ordered.min())
-    if span >= 2**63 - 1:
+    low, top = map(int, arrays.extremes(ordered))
+    if low < 0:  # The bits of negative floats run backwards.
+        ordered ^= (ordered >> (8 * ordered.itemsize - 1)) & np.iinfo(ordered.dtype).max
+        low, top = map(int, arrays.extremes(ordered))
+    if top - low >= 2**63 - 1:
         return None
     keys = np.subtract(top, ordered, out=ordered).view(f"u{scores.itemsize}")
-    if span >= 2**31 - 1:
+    if top - low >= 2**31 - 1:
         keys = keys.astype(np.uint64, copy=False)
     keys <<= 1
     keys |= positive
-    dropped = ~(positive | negative)
-    if dropped.any():
-        keys |= dropped * keys.dtype.type(np.iinfo(keys.dtype).max - 1)
-    return keys, top
+    if not arrays.known_all(kept := positive | negative):
+        keys |= np.multiply(~kept, np.iinfo(keys.dtype).max - 1, dtype=keys.dtype, order="C")
+    return keys
 
 
-def _curve_of_keys(keys: Any, top: int, dtype: Any, negatives: Any) -> Curve:
+def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
     """The steps that have positives. Counts follow from positions, so nothing is summed."""
     lanes, cells = keys.shape
     keys.sort()
     flat = keys.reshape(-1)
-    at = np.flatnonzero((flat.astype(np.uint8) & 1).view(bool))
-    before_lane = np.searchsorted(at, np.arange(lanes + 1) * cells)
-    key = flat[at]
-    ends_step = np.ones(len(at) + 1, dtype=bool)
+    (at,) = (flat.astype(np.uint8) & 1).view(bool).nonzero()
+    before_lane = at.searchsorted(np.arange(0, flat.size + 1, cells))
+    key = flat.take(at)
+    ends_step = np.empty(len(at) + 1, dtype=bool)
     np.not_equal(key[1:], key[:-1], out=ends_step[1:-1])
     ends_step[before_lane] = True
-    bounds = np.flatnonzero(ends_step)
-    first = at[bounds[:-1]]
-    key = key[bounds[:-1]]
-    tp, fp, lane = bounds[1:], first - bounds[:-1], None
-    step_fp = np.zeros(len(first))
-    tied = np.flatnonzero(flat[first - 1] == key - 1)
+    (bounds,) = ends_step.nonzero()
+    first = at.take(bounds[:-1])
+    running = arrays.real(bounds)
+    tp, fp, lane = running[1:], first - running[:-1], None
     if lanes > 1:
-        lane = np.repeat(np.arange(lanes), np.diff(np.searchsorted(bounds, before_lane)))
+        lane = np.repeat(np.arange(lanes), np.diff(bounds.searchsorted(before_lane)))
         tp, fp = tp - before_lane[lane], fp - (np.arange(lanes) * cells - before_lane[:-1])[lane]
-    step_fp[tied] = _equal_before(flat, first[tied], first[tied] // cells * cells)
-    bits = (top - (key >> 1).astype(np.int64)).astype(f"i{dtype.itemsize}")
-    counts = map(arrays.real, (np.diff(bounds), step_fp, tp, fp, np.diff(before_lane), negatives))
-    return Curve(lane, _in_order(bits).view(dtype), *counts)
+    step_fp = np.zeros(len(first))
+    (tied,) = (flat.take(first - 1) == key.take(bounds[:-1]) - 1).nonzero()
+    if len(tied):
+        step_fp[tied] = _run_lengths(flat, first[tied], first[tied] // cells * cells)
+    positives = arrays.real(before_lane[1:] - before_lane[:-1])
+    step_tp = running[1:] - running[:-1]
+    return Curve(lane, step_tp, step_fp, tp, fp, positives, arrays.real(negatives))
 
 
-def _equal_before(flat: Any, end: Any, floor: Any) -> Any:
-    """The lengths of the runs of equal keys that stop at `end`, by bisection down to `floor`."""
-    low, high, key = floor, end, flat[end - 1]
-    while (searching := low < high).any():
-        middle = (low + high) >> 1
-        equal = flat[middle] >= key
-        low, high = np.where(searching & ~equal, middle + 1, low), np.where(equal, middle, high)
-    return end - low
+def _run_lengths(flat: Any, end: Any, floor: Any) -> Any:
+    """The lengths of the runs of equal keys that stop at `end`, and start no lower than `floor`."""
+    key, length, stride = flat[end - 1], np.zeros_like(end), 1
+    # Most runs are short, so strides double while any run goes on, and then halve.
+    growing = True
+    while stride:
+        probe = end - length - stride
+        goes_on = (probe >= floor) & (flat.take(probe, mode="clip") == key)
+        length += goes_on * stride
+        growing = growing and goes_on.any()
+        stride = stride * 2 if growing else stride // 2
+    return length

@@ -190,9 +190,11 @@ class TorchMetricState(Foreign):
 
 def count_rows(targets: Any) -> int:
     """The length of the first axis; of the first entry for a mapping."""
-    while isinstance(targets, Mapping):
-        targets = next(iter(targets.values()))
-    return len(targets) if getattr(targets, "ndim", 1) else 1
+    if (shape := getattr(targets, "shape", None)) is not None:
+        return int(shape[0]) if shape else 1
+    return (
+        count_rows(next(iter(targets.values()))) if isinstance(targets, Mapping) else len(targets)
+    )
 
 
 def _stacked(shares: list[Any]) -> Tensor:

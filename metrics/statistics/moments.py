@@ -11,7 +11,7 @@ from lightmeter.metrics.statistics.base import State, Statistic
 
 
 class CoMoments(NamedTuple):
-    """Per lane, with x the inputs, y the targets and e = x - y: means, and centred products."""
+    """Per lane, with x the inputs and y the targets: their means, and centred products."""
 
     weight: Array
     x: Array
@@ -19,7 +19,11 @@ class CoMoments(NamedTuple):
     xx: Array
     yy: Array
     xy: Array
-    ee: Array  # Kept apart: xx - 2xy + yy would cancel for a good model.
+
+    @property
+    def ee(self) -> Array:
+        """The centred sum of squared errors."""
+        return (self.xx - 2 * self.xy + self.yy).clip(0)
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,9 @@ class Moments(Statistic):
                 sigmoid(inputs) if self.transform == "sigmoid" else library(inputs).tanh(inputs)
             )
         (x_pivot, x), (y_pivot, y) = cells.centred(inputs), cells.centred(cells.targets)
-        weight, e = arrays.real(cells.support), x - y
+        weight = arrays.real(cells.support)
         dx, dy = ratio(cells.sum(x), weight), ratio(cells.sum(y), weight)
-        sums = [cells.sum(x, x), cells.sum(y, y), cells.sum(x, y), cells.sum(e, e)]
+        sums = [cells.sum(x, x), cells.sum(y, y), cells.sum(x, y)]
         products = [s - weight * p for s, p in zip(sums, _products(dx, dy), strict=True)]
         return CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)._asdict()
 
@@ -67,4 +71,4 @@ class Moments(Statistic):
 
 
 def _products(x: Array, y: Array) -> tuple[Array, ...]:
-    return x * x, y * y, x * y, (x - y) ** 2
+    return x * x, y * y, x * y

@@ -136,8 +136,7 @@ class BinnedScores(Statistic):
         falling = self.bins - 1 - arrays.arange(self.bins, counts)
         step_fp, step_tp = (counts[:, label][:, falling].reshape(-1) for label in (0, 1))
         step = arrays.arange(len(step_tp), counts)
-        score = arrays.real(falling[step % self.bins]) / self.bins
-        curve = curves.curve_of_steps(step // self.bins, len(counts), score, step_tp, step_fp)
+        curve = curves.curve_of_steps(step // self.bins, len(counts), step_tp, step_fp)
         return replace(curve, classes=len(counts) // len(state["counts"]))
 
 

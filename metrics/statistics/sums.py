@@ -13,7 +13,10 @@ from lightmeter.metrics.statistics.base import State, Statistic
 
 @dataclass(frozen=True)
 class Mean(Statistic):
-    """The weighted mean of `value(cells, *options)`, which may read the keywords in `reads`."""
+    """The weighted mean of `value(cells, *options)`, which may read the keywords in `reads`.
+
+    A value that is a product may be returned as its two factors, which spares a pass.
+    """
 
     value: Callable[..., Array]
     options: tuple[Any, ...] = ()
@@ -24,7 +27,9 @@ class Mean(Statistic):
         return self.reads
 
     def from_batch(self, cells: Cells) -> State:
-        return {"total": cells.sum(self.value(cells, *self.options)), "weight": cells.support}
+        value = self.value(cells, *self.options)
+        total = cells.sum(*value) if isinstance(value, tuple) else cells.sum(value)
+        return {"total": total, "weight": cells.support}
 
     def finish(self, state: State) -> Array:
         return ratio(arrays.real(state["total"]), state["weight"])

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from lightmeter.metrics import arrays
 from lightmeter.metrics.core.head import Head, States, is_divisible
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.streaming.backlog import Backlog, Slot, signature
+from lightmeter.metrics.reading.batch import Batch, signature
+from lightmeter.metrics.streaming.backlog import Backlog, Slot
 
-Staged: TypeAlias = tuple[Batch, Slot | None, States | None]
+Staged: TypeAlias = tuple[Any, Any, dict[str, Any], Slot | None, States | None]
 _CPU = torch.device("cpu")
 
 
@@ -26,29 +26,38 @@ class Accumulator:
         self._backlog = Backlog()
         self._classes: list[int] | None = None
 
-    def stage(self, batch: Batch) -> Staged:
+    def stage(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Staged:
         """Check a batch and do all that may raise, without changing the state."""
+        try:  # Nearly always, a small batch just like an earlier one.
+            slot = self._backlog.slots.get(signature(inputs, targets, extras))
+        except (AttributeError, TypeError):  # not tensors
+            slot = None
         head, states = self.head, None
+        if slot is not None and slot.queue is not None and not head.eager:
+            return inputs, targets, extras, slot, None
+        batch = Batch(inputs, targets, extras)
         if head.eager:
             with torch.no_grad():
                 states = head.summarise_eagerly(batch)
-        if not head.deferrable:
-            return batch, None, states
-        if batch.extras or type(batch.inputs) is not Tensor or type(batch.targets) is not Tensor:
-            batch = batch.as_tensors(head.keywords)
-        slot = self._backlog.slots.get(signature(batch)) or self._admit(batch)
-        if slot.queue is None:
-            states = {**(states or {}), **head.summarise_checked(batch, slot.divisible)}
-        return batch, slot, states
+        if head.deferrable:
+            if slot is None:
+                batch = batch.as_tensors(head.keywords)
+                known = signature(batch.inputs, batch.targets, batch.extras)
+                slot = self._backlog.slots.get(known) or self._admit(batch)
+            if slot.queue is None:
+                states = {**(states or {}), **head.summarise_checked(batch, slot.divisible)}
+        return batch.inputs, batch.targets, batch.extras, slot, states
 
-    def commit(self, batch: Batch, slot: Slot | None, states: States | None) -> None:
+    def commit(self, staged: Staged) -> None:
         """Take in a staged batch."""
+        inputs, targets, extras, slot, states = staged
         if states:
-            self.add(states, device_of(batch.inputs))
+            self.add(states, device_of(inputs))
         if slot is not None and slot.queue is not None:
-            slot.queue.append(batch)
-            self._backlog.size += slot.size
-            if self._backlog.size > slot.budget:
+            slot.queue.append(inputs, targets, extras)
+            backlog = self._backlog
+            backlog.size += slot.size
+            if backlog.size > slot.budget:
                 self._fold()
 
     def _admit(self, batch: Batch) -> Slot:

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.reading.batch import Batch, signature
 
-_BYTES_PER_TENSOR = 512  # the Python object and its allocation
+_BYTES_PER_COPY = 256  # its Python object and allocation
 
 
 class Budget(NamedTuple):
@@ -31,20 +31,34 @@ class Queue:
     def __init__(self, batch: Batch) -> None:
         self.names = [name for name, value in batch.extras.items() if isinstance(value, Tensor)]
         self.constants = {k: v for k, v in batch.extras.items() if k not in self.names}
-        self.copies: list[Tensor] = []  # each batch's inputs, targets and `names` in turn
+        tensors = [batch.inputs, batch.targets, *(batch.extras[name] for name in self.names)]
+        self.forms = [(tensor.dtype, tensor.shape[1:]) for tensor in tensors]
+        # Bytes are quicker to make than a tensor is, but NumPy has no bfloat16.
+        self.as_bytes = all(t.is_cpu and t.numel() and t.dtype != torch.bfloat16 for t in tensors)
+        self.copies: list[Any] = []  # each batch's inputs, targets and `names` in turn
 
-    def append(self, batch: Batch) -> None:
-        """Copy the batch, whose tensors the caller may go on to reuse."""
-        self.copies += (_copy(batch.inputs), _copy(batch.targets))
-        for name in self.names:
-            self.copies.append(_copy(batch.extras[name]))
+    def append(self, inputs: Tensor, targets: Tensor, extras: dict[str, Any]) -> None:
+        """Copy a batch, whose tensors the caller may go on to reuse."""
+        copies, tensors = self.copies, [inputs, targets]
+        if extras:
+            tensors += [extras[name] for name in self.names]
+        for tensor in tensors:
+            if self.as_bytes:
+                copies.append(tensor.numpy(force=True).tobytes())
+            else:
+                copies.append((tensor.detach() if tensor.requires_grad else tensor).clone())
 
     def joined(self) -> Batch:
         """All that waits, as one batch."""
-        width = 2 + len(self.names)
-        inputs, targets, *extras = (_join(self.copies[at::width]) for at in range(width))
+        inputs, targets, *extras = map(self._column, range(len(self.forms)))
         named = dict(zip(self.names, extras, strict=True))
         return Batch(inputs, targets, {**self.constants, **named})
+
+    def _column(self, at: int) -> Tensor:
+        copies, (dtype, row) = self.copies[at :: len(self.forms)], self.forms[at]
+        if self.as_bytes:
+            return torch.frombuffer(bytearray().join(copies), dtype=dtype).view(-1, *row)
+        return torch.cat(copies) if len(copies) > 1 else torch.as_tensor(copies[0])
 
 
 class Slot(NamedTuple):
@@ -66,16 +80,18 @@ class Backlog:
 
     def admit(self, batch: Batch, divisible: bool) -> Slot:
         """Remember the signature of a checked batch."""
+        arguments = batch.inputs, batch.targets, batch.extras
         values = (batch.inputs, batch.targets, *batch.extras.values())
-        size = sum(v.nbytes + _BYTES_PER_TENSOR for v in values if isinstance(v, Tensor))
+        size = sum(v.nbytes + _BYTES_PER_COPY for v in values if isinstance(v, Tensor))
         budget = CPU_BUDGET if batch.inputs.is_cpu else ACCELERATOR_BUDGET
         if len(self.slots) >= 1024:  # Shapes or constants that never repeat.
             self.slots = {}
             self._queues = {kind: queue for kind, queue in self._queues.items() if queue.copies}
-        queue = None
-        if divisible and size <= budget.batch:
-            queue = self._queues.setdefault(signature(batch, first_axis=1), Queue(batch))
-        slot = self.slots[signature(batch)] = Slot(queue, size, budget.waiting, divisible)
+        exact, queue = signature(*arguments), None
+        if divisible and size <= budget.batch and batch.targets.numel():
+            kind = tuple(part[1:] if isinstance(part, torch.Size) else part for part in exact)
+            queue = self._queues.get(kind) or self._queues.setdefault(kind, Queue(batch))
+        slot = self.slots[exact] = Slot(queue, size, budget.waiting, divisible)
         return slot
 
     def drain(self, consume: Callable[[Batch], None]) -> None:
@@ -93,30 +109,3 @@ class Backlog:
 
     def _waiting(self) -> Iterator[Queue]:
         return (queue for queue in self._queues.values() if queue.copies)
-
-
-def signature(batch: Batch, first_axis: int = 0) -> Hashable:
-    """Everything about a batch of tensors but its values, and its axes before `first_axis`."""
-    inputs, targets = batch.inputs, batch.targets
-    found: tuple[Any, ...] = (
-        *(inputs.shape[first_axis:] if first_axis else inputs.shape, inputs.dtype, inputs.device),
-        *(
-            targets.shape[first_axis:] if first_axis else targets.shape,
-            targets.dtype,
-            targets.device,
-        ),
-    )
-    for name, value in batch.extras.items():
-        if isinstance(value, Tensor):
-            found += (name, value.shape[first_axis:], value.dtype, value.device)
-        else:
-            found += (name, value)
-    return found
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return (tensor.detach() if tensor.requires_grad else tensor).clone()
-
-
-def _join(copies: list[Tensor]) -> Tensor:
-    return copies[0] if len(copies) == 1 else torch.cat(copies)

@@ -56,13 +56,15 @@ class Bootstrap:
         plan, buckets = self.running.plan, {}
         extras = {k: v for k, v in extras.items() if plan.takes_any_keyword or k in plan.keywords}
         for head in plan.heads:
-            if (batch := head.select(inputs, targets, extras)) is not None:
+            if (own := head.select(inputs, targets, extras)) is not None:
+                batch = Batch(*own)
                 if head in self._unchecked:
                     _refuse_if_too_large(head, batch)
                     self._unchecked.remove(head)
                 drawn = self._dealers[head.route].random(count_rows(batch.targets)) * BUCKETS
                 buckets[head.route] = drawn.astype(np.int64)
-        self.running.update(inputs, targets, **extras | {"groups": _nested(buckets)})
+        if plan.heads:
+            self.running.update(inputs, targets, **extras | {"groups": _nested(buckets)})
 
     def intervals(self, level: float = 0.95) -> dict[Path, tuple[float, float]]:
         """Each metric's interval, by the keys that lead to it."""
@@ -99,7 +101,7 @@ def _replicates(head: Head, states: States, seed: int) -> dict[Path, Any]:
 
 def _refuse_if_too_large(head: Head, batch: Batch) -> None:
     plain = Head(head.members, groups=None)
-    states = plain.summarise(Batch(batch.inputs, batch.targets, batch.extras))
+    states = plain.summarise(batch)
     for member, needs in zip(plain.members, plain.needs, strict=True):
         size = sum(math.prod(getattr(v, "shape", ())) for n in needs for v in states[n].values())
         if size > MAX_NUMBERS:

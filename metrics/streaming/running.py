@@ -53,12 +53,16 @@ class Running:
         if extras or not (mask is sample_weight is lt_mask is gt_mask is None):
             extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
             self.plan.warn_of_unused(extras)
+        first = self._accumulators[0]
+        if not first.head.route and len(self._accumulators) == 1:
+            first.commit(first.stage(inputs, targets, extras))
+            return
         staged = []
         for accumulator in self._accumulators:
-            if (batch := accumulator.head.select(inputs, targets, extras)) is not None:
-                staged.append((accumulator, accumulator.stage(batch)))
-        for accumulator, (batch, slot, states) in staged:
-            accumulator.commit(batch, slot, states)
+            if (own := accumulator.head.select(inputs, targets, extras)) is not None:
+                staged.append((accumulator, accumulator.stage(*own)))
+        for accumulator, batch in staged:
+            accumulator.commit(batch)
 
     def __call__(
         self,
@@ -218,7 +222,7 @@ def combined(
 def _on_host(runnings: Sequence[Running]) -> list[list[States]]:
     found = [running._states() for running in runnings]
     devices = {each.device.type for running in runnings for each in running._accumulators}
-    return found if devices <= arrays.NUMPY_DEVICES else arrays.to_host(found)
+    return found if arrays.NUMPY_ON_CPU and devices <= {"cpu"} else arrays.to_host(found)
 
 
 def _contents(plan: Plan) -> list[tuple[Path, list[str]]]:

@@ -7,5 +7,5 @@ from lightmeter.metrics import arrays
 def backend(request, monkeypatch):
     """With "torch", the CPU runs the code that accelerators run."""
     if request.param == "torch":
-        monkeypatch.setattr(arrays, "NUMPY_DEVICES", set())
+        monkeypatch.setattr(arrays, "NUMPY_ON_CPU", False)
     return request.param

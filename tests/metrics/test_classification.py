@@ -81,7 +81,9 @@ def test_segmentation_maps_with_an_ignored_label(backend, label_shape):
 
 
 @given(
-    shape=st.sampled_from([(5, 3), (3, 300, 4), (4, 7, 3, 2), (700, 3001), (2, 520, 2048)]),
+    shape=st.sampled_from(
+        [(5, 3), (3, 300, 4), (4, 7, 3, 2), (700, 3001), (2500, 7), (2, 520, 2048)]
+    ),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
     data=st.data(),
 )
@@ -90,7 +92,7 @@ def test_every_search_for_the_best_class_agrees_with_torch(shape, dtype, data):
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 2)))
     scores = torch.randint(200, shape, generator=generator).to(dtype)
     scores.view(-1)[data.draw(st.integers(0, 14))] = math.nan
-    best, index = (each.reshape(-1) for each in arrays.best_class(scores, axis))
+    best, index = (torch.as_tensor(each).reshape(-1) for each in arrays.best_class(scores, axis))
     want_best, want_index = (each.reshape(-1) for each in scores.max(axis))
     torch.testing.assert_close(best.float(), want_best.float(), equal_nan=True)
     assert torch.equal(index[~best.isnan()], want_index[~best.isnan()])

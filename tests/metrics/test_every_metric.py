@@ -158,7 +158,7 @@ def test_without_float64_it_is_within_a_part_in_ten_thousand(cls, monkeypatch):
     x, y = sample(cls, (4000,))
     weight = torch.arange(4000) % 3
     want = build(cls)(x, y, sample_weight=weight)
-    monkeypatch.setattr(arrays, "NUMPY_DEVICES", set())
+    monkeypatch.setattr(arrays, "NUMPY_ON_CPU", False)
     monkeypatch.setattr(arrays, "NO_FLOAT64_DEVICES", {"cpu"})
     running, types = Running(build(cls)), set()
     for part in torch.arange(4000).split(100):
