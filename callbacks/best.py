@@ -12,14 +12,13 @@ from lightmeter.callbacks.monitor import publisher
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
 from lightmeter.callbacks.monitor.monitor import MetricMonitor
-from lightmeter.callbacks.stored import check_version
 from lightmeter.metrics import Direction
 from lightmeter.metrics.core import naming
 
 STATE_VERSION = 1
 
 
-class BestMetrics(naming.Spellchecked, Listener):
+class BestMetrics(Listener):
     """Logs `best/epoch`, and `best/<key>` for every value of the epoch that is best by `monitor`.
 
     The direction comes from the metric. `mode` ("min" or "max") is for a key that has none.
@@ -129,7 +128,7 @@ class BestMetrics(naming.Spellchecked, Listener):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint's best, if it was best by the same key."""
-        check_version(self, state_dict, STATE_VERSION)
+        self.check_version(state_dict, STATE_VERSION)
         values = dict(state_dict["values"]) if state_dict["monitor"] == self.monitor else {}
         if any(values.get(k) != self.values.get(k) for k in ("best/epoch", f"best/{self.monitor}")):
             self.results = []

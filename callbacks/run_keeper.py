@@ -6,13 +6,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightmeter.callbacks.base import LightCallback
 from lightmeter.callbacks.steps import logger_step, model_checkpoints
 from lightmeter.loggers.resumable import Origin, ResumableLogger
 
 STATE_VERSION = 1
 
 
-class RunKeeper(Callback):
+class RunKeeper(LightCallback):
     """Makes a checkpoint continue its run, in MLflow and TensorBoard.
 
     `MetricMonitor` adds one by itself. List it when lightmeter's loggers are used alone.
@@ -26,6 +27,7 @@ class RunKeeper(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Keep the loggers from opening a run before the checkpoint, if any, is read."""
         self._stage, self._holding = TrainerFn(stage).value, True
+        vars(self).pop("on_train_batch_start", None)
         for logger in _loggers(trainer).values():
             logger.hold()
 
@@ -47,8 +49,7 @@ class RunKeeper(Callback):
         state = checkpoint.get("lightmeter_runs")
         if state is None or not (loggers := _loggers(trainer)):
             return
-        if state["version"] > STATE_VERSION:
-            raise ValueError("A newer lightmeter wrote this checkpoint. Upgrade lightmeter.")
+        self.check_version(state, STATE_VERSION)
         before = _default_checkpoint_dir(trainer)
         for name, logger in loggers.items():
             if name in state["runs"]:
@@ -67,6 +68,7 @@ class RunKeeper(Callback):
         """Open the runs. Only by the first batch has Lightning settled the step it resumes at."""
         if self._holding:
             self._holding = False
+            self.skip_hooks(RunKeeper, "on_train_batch_start")
             for logger in _loggers(trainer).values():
                 logger.begin(logger_step(trainer), training=self._stage == "fit")
 
@@ -74,7 +76,7 @@ class RunKeeper(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Only a regular end comes here, not an exception or a signal."""
-        self.on_train_batch_start(trainer)
+        self.on_test_start(trainer)  # in case no batch opened the runs
         for logger in _loggers(trainer).values():
             logger.finish_training(trainer.global_step)
 

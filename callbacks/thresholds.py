@@ -11,7 +11,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
 from lightmeter.callbacks.monitor.monitor import MetricMonitor
-from lightmeter.callbacks.stored import check_version
 from lightmeter.metrics.binary import BinaryMetric, DecisionMetric
 from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.head import Member, Path
@@ -22,7 +21,7 @@ STATE_VERSION = 1
 _PROBE = "threshold tuner"
 
 
-class ThresholdTuner(naming.Spellchecked, Listener):
+class ThresholdTuner(Listener):
     """Picks each binary head's threshold after every validation, one per task if it has tasks.
 
     The test then reports its decision metrics at that threshold too, under `tuned/`. A checkpoint
@@ -150,5 +149,5 @@ class ThresholdTuner(naming.Spellchecked, Listener):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the checkpoint's thresholds."""
-        check_version(self, state_dict, STATE_VERSION)
+        self.check_version(state_dict, STATE_VERSION)
         self.thresholds = dict(state_dict["thresholds"])

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 
+from lightmeter.callbacks.base import LightCallback
 from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.metrics.core.head import Member
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from lightmeter.callbacks.monitor.monitor import MetricMonitor
 
 
-class Listener(Callback):
+class Listener(LightCallback):
     """A callback that monitors call, on every rank, before anything is checkpointed."""
 
     def extra_members(self, monitor: "MetricMonitor", stage: str) -> Iterable[Member]:

@@ -10,23 +10,37 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightmeter.callbacks.monitor.step_reader import Step
-from lightmeter.metrics import RegressionMetric, Running, arrays
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.statistics import Mean, Statistic
+from lightmeter.metrics import Metric, Running, arrays
+from lightmeter.metrics.reading.batch import Batch
+from lightmeter.metrics.statistics import State, Statistic
 from lightmeter.metrics.streaming.running import combined
 
 _LOSSES_AT_ONCE = 1024
 
 
-class MeanLoss(RegressionMetric):
-    """The weighted mean of the inputs."""
+class MeanLoss(Statistic):
+    """The weighted mean of steps' losses. A "batch" is a list of losses and a list of weights."""
+
+    def from_batch(self, batch: Batch) -> State:
+        losses, weights = torch.stack(batch.inputs), batch.targets
+        if Tensor in map(type, weights):
+            weights = torch.stack([arrays.as_tensor(each, losses.device) for each in weights])
+        values, weights = (
+            arrays.real(arrays.as_array(arrays.as_tensor(each, losses.device)))
+            for each in (losses, weights)
+        )
+        counted = arrays.library(values).where(weights != 0, values, 0)  # The mean of none is NaN.
+        return {"total": (counted * weights).sum(), "weight": weights.sum()}
+
+    def finish(self, state: State) -> Any:
+        return state["total"] / state["weight"]
+
+
+class Loss(Metric):
+    """The mean of the steps' losses."""
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _inputs)
-
-
-def _inputs(cells: Cells) -> arrays.Array:
-    return cells.inputs
+        return MeanLoss(None)
 
 
 class Meter:
@@ -34,7 +48,7 @@ class Meter:
 
     def __init__(self, metrics: Running, loss: Running | None = None) -> None:
         self.metrics = metrics
-        self._loss = Running(MeanLoss()) if loss is None else loss
+        self._loss = Running(Loss()) if loss is None else loss
         self._losses: list[Tensor] = []
         self._weights: list[Any] = []
 
@@ -45,7 +59,7 @@ class Meter:
         if (loss := step.loss) is not None:
             self._losses.append(loss if loss_is_ours else _scalar_copy(loss))
             weight = step.loss_weight
-            self._weights.append(_scalar_copy(weight) if isinstance(weight, Tensor) else weight)
+            self._weights.append(weight if type(weight) is int else _scalar_copy(weight))
             if len(self._losses) == _LOSSES_AT_ONCE:
                 self._fold_losses()
 
@@ -57,12 +71,7 @@ class Meter:
         return self._loss
 
     def _fold_losses(self) -> None:
-        losses, weights = torch.stack(self._losses).reshape(-1), self._weights
-        if any(isinstance(weight, Tensor) for weight in weights):
-            stacked = torch.stack([arrays.as_tensor(w, losses.device) for w in weights])
-        else:
-            stacked = arrays.as_tensor(weights, losses.device)
-        self._loss.update(losses, torch.zeros_like(losses), sample_weight=stacked)
+        self._loss.update(self._losses, self._weights)
         self._losses, self._weights = [], []
 
     @property

@@ -7,24 +7,24 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter.callbacks import steps
+from lightmeter.callbacks.base import LightCallback
 from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
 from lightmeter.callbacks.monitor.evaluation import Evaluation
 from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.listener import listeners
+from lightmeter.callbacks.monitor.listener import callbacks_of, listeners
 from lightmeter.callbacks.monitor.meters import Ranks
 from lightmeter.callbacks.monitor.publisher import Publisher, after_module_hook
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
-from lightmeter.callbacks.stored import check_version
 from lightmeter.loggers.resumable import is_sigterm
 from lightmeter.metrics.core import naming
 
 STATE_VERSION = 1
 
 
-class MetricMonitor(naming.Spellchecked, Callback):
+class MetricMonitor(LightCallback):
     """Measures what each step returns, and logs exact step and epoch values.
 
     Args:
@@ -122,6 +122,18 @@ class MetricMonitor(naming.Spellchecked, Callback):
         if self.drop_padding:
             padding.start_unpadding(trainer)
         keep_runs(trainer)
+        self._choose_hooks(callbacks_of(trainer))
+
+    def _choose_hooks(self, callbacks: list[Callback]) -> None:
+        for hook in ("on_train_batch_start", "on_before_backward", "on_after_backward"):
+            vars(self).pop(hook, None)
+        self._training.divisor = None
+        if not self.gauge.reader.reads_submodules:
+            self.skip_hooks(MetricMonitor, "on_train_batch_start", "on_after_backward")
+            # Only a callback that ends the batch before we do can change the divisor under us.
+            earlier = (type(each).on_train_batch_end for each in callbacks[: callbacks.index(self)])
+            if all(hook.__qualname__ == "Callback.on_train_batch_end" for hook in earlier):
+                self.skip_hooks(MetricMonitor, "on_before_backward")
 
     def _begin(self, trainer: Trainer, stage: str) -> None:
         self.gauge.reader.attach(trainer.lightning_module)
@@ -153,14 +165,13 @@ class MetricMonitor(naming.Spellchecked, Callback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Only what submodules return from here on belongs to the step."""
-        if self.gauge.reader.taps:
-            self.gauge.reader.forget()
+        self.gauge.reader.forget()
 
     on_validation_batch_start = on_test_batch_start = on_train_batch_start
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         """Note what the loss was divided by. Activation checkpointing runs submodules again now."""
-        self._training.accumulation = trainer.accumulate_grad_batches
+        self._training.divisor = trainer.accumulate_grad_batches
         for tap in self.gauge.reader.taps:
             tap.listening = False
 
@@ -181,7 +192,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
             )
             if steps.is_last_batch(trainer, batch_idx):
                 self._close_training(trainer, steps.logger_step(trainer), is_over=True)
-        self.on_train_batch_start(trainer)
+        self.gauge.reader.forget()
 
     def _after_first_batch(self, trainer: Trainer) -> None:
         self._is_starting = False
@@ -229,7 +240,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
         """Take in the batch."""
         if self._evaluation is not None:
             self._evaluation.take(outputs, batch, batch_idx, dataloader_idx)
-        self.on_train_batch_start(trainer)
+        self.gauge.reader.forget()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Publish the pass."""
@@ -278,7 +289,7 @@ class MetricMonitor(naming.Spellchecked, Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint, on any number of ranks."""
-        check_version(self, state_dict, STATE_VERSION)
+        self.check_version(state_dict, STATE_VERSION)
         self._training.load_state_dict(state_dict["training"])
         self.publisher.latest = dict(state_dict["latest"])
         self.publisher.theirs = set(state_dict["their_keys"])

@@ -3,7 +3,8 @@
 import difflib
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +16,11 @@ from lightmeter.metrics.core.plan import Plan
 from lightmeter.metrics.statistics.foreign import count_rows
 
 _OWN_KEYS = ("loss", "batch_size")
+_USUAL_KEYS = {"loss", "preds", "targets"}
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     """One batch. With heads, `preds` and `targets` are dicts by head."""
 
     preds: Any
@@ -39,13 +42,15 @@ class StepReader:
                 f"A metric has a parameter {taken.pop()!r}, a key that means something else in a "
                 "step's output. Rename the parameter."
             )
-        self.heads = heads
+        self.heads, self._heads = heads, set(heads)
+        self._is_default = paths == {"preds": "preds", "targets": "targets"}
         self.sources = {name: self._source(name, path) for name, path in paths.items()}
         self.taps: list[Tap] = []
         self._keywords = None if plan.takes_any_keyword else plan.keywords
         self._plain = {"preds", "targets", *_OWN_KEYS}
         self._plain.update(s.keys[0] for s in self._each() if s.root == "outputs" and s.keys)
         self._met: set[str] = set()
+        self.reads_submodules = any(source.root == "module" for source in self._each())
         self.needs_outputs = any(s.root == "outputs" for s in self._each(("preds", "targets")))
 
     def _source(self, name: str, path: Any) -> Source | dict[str, Source]:
@@ -78,8 +83,32 @@ class StepReader:
 
     def read(self, outputs: Any, batch: Any, hook: str) -> Step:
         """The step's values, or a `ValueError` that says what `hook` should return."""
+        if self._is_default and type(outputs) is dict and outputs.keys() == _USUAL_KEYS:
+            found = outputs.copy()
+        else:
+            found = self._find(outputs, batch, hook)
+        preds = found.pop("preds")
+        sized = targets = found.pop("targets")
+        if self.heads:
+            if not (
+                type(preds) is dict is type(targets)
+                and preds.keys() >= self._heads <= targets.keys()
+            ):
+                preds, targets = (
+                    self._by_head("preds", preds, hook),
+                    self._by_head("targets", targets, hook),
+                )
+            for head in self.heads:
+                if (sized := targets[head]) is not None:
+                    break
+        loss, weight = found.pop("loss", None), found.pop("batch_size", None)
+        if weight is None and loss is not None:
+            weight = 1 if sized is None else count_rows(sized)
+        return Step(preds, targets, found, loss, weight)
+
+    def _find(self, outputs: Any, batch: Any, hook: str) -> dict[str, Any]:
         found = {}
-        if type(outputs) is dict or isinstance(outputs, Mapping):
+        if isinstance(outputs, Mapping):
             found = {name: outputs[name] for name in _OWN_KEYS if name in outputs}
             if not self._plain.issuperset(outputs):
                 found.update(self._keywords_in(outputs))
@@ -93,18 +122,7 @@ class StepReader:
                     found[name] = source.read(outputs, batch)
             except NotFound as error:
                 raise ValueError(f"Cannot find {name}: {error} {self.advice(hook)}") from None
-        preds, targets = found.pop("preds"), found.pop("targets")
-        sized = targets
-        if self.heads:
-            preds, targets = (
-                self._by_head("preds", preds, hook),
-                self._by_head("targets", targets, hook),
-            )
-            sized = next((own for own in targets.values() if own is not None), None)
-        loss, weight = found.pop("loss", None), found.pop("batch_size", None)
-        if weight is None and loss is not None:
-            weight = 1 if sized is None else count_rows(sized)
-        return Step(preds, targets, found, loss, weight)
+        return found
 
     def _keywords_in(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
         others = {name: value for name, value in outputs.items() if name not in self._plain}
@@ -122,7 +140,7 @@ class StepReader:
 
     def _by_head(self, name: str, values: Any, hook: str) -> dict[str, Any]:
         try:
-            if type(values) is dict or isinstance(values, Mapping):
+            if isinstance(values, Mapping):
                 return {head: values[head] for head in self.heads}
             return {head: getattr(values, head) for head in self.heads}
         except (KeyError, AttributeError):
@@ -170,4 +188,4 @@ def shifted(step: Step, by: int) -> Step:
 
     extras = move(step.extras)
     extras["mask"] = mask_for(step.targets, extras.get("mask"))
-    return step._replace(targets=move(step.targets), extras=extras)
+    return replace(step, targets=move(step.targets), extras=extras)

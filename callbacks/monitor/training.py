@@ -25,7 +25,7 @@ class Training:
         self.by_epoch = by_epoch
         self.ranks = Ranks()
         self.meters = TrainingMeters(gauge.empty)
-        self.accumulation = 1
+        self.divisor: int | None = None  # of the loss, if the trainer's may have changed since
         # Until an epoch has ended, it is not known which epoch keys the module logs itself.
         self._knows_their_keys = False
         self._unwritten: list[tuple[dict[str, float], int]] = []
@@ -43,8 +43,9 @@ class Training:
             step = gauge.read("train", outputs, batch)
             # Lightning hands over its own copy of the loss, divided for accumulation.
             is_lightnings = automatic and step.loss is outputs["loss"]
-            if is_lightnings and self.accumulation != 1:
-                step = step._replace(loss=step.loss * self.accumulation)
+            divisor = self.divisor or trainer.accumulate_grad_batches
+            if is_lightnings and divisor != 1:
+                step.loss = step.loss * divisor
             meters.live.update(step, is_lightnings and not step.loss.ndim)
         if steps.is_logging_point(trainer, batch_idx):
             meters.collect(self.ranks)

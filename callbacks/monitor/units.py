@@ -1,6 +1,7 @@
 """Standardised predictions and targets, back in the targets' own units."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,10 +58,11 @@ class Units:
     def restore(self, step: Step) -> Step:
         """The step, in the targets' own units."""
         if None in self._found:
-            return step._replace(
-                preds=self._of(None, step.preds), targets=self._of(None, step.targets)
+            return replace(
+                step, preds=self._of(None, step.preds), targets=self._of(None, step.targets)
             )
-        return step._replace(
+        return replace(
+            step,
             preds={head: self._of(head, own) for head, own in step.preds.items()},
             targets={head: self._of(head, own) for head, own in step.targets.items()},
         )

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightmeter.callbacks import steps
+from lightmeter.callbacks.base import LightCallback
 from lightmeter.callbacks.best import BestMetrics
 from lightmeter.callbacks.monitor.evaluation import named_loaders
 from lightmeter.callbacks.monitor.listener import callbacks_of
@@ -18,12 +19,11 @@ from lightmeter.callbacks.recorder import hydra_job, provenance
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
 from lightmeter.loggers.inputs import flatten
-from lightmeter.metrics.core import naming
 
 _WIRING = ("callbacks/", "logger/")  # of no use as columns of TensorBoard's HParams tab
 
 
-class RunRecorder(naming.Spellchecked, Callback):
+class RunRecorder(LightCallback):
     """Records the config, overrides, code version and hardware, and groups a sweep's runs.
 
     In a Hydra app it finds the job's config by itself. Elsewhere, pass one as `config`.
@@ -86,9 +86,11 @@ class RunRecorder(naming.Spellchecked, Callback):
         )
         swept = tuple(key.replace(".", "/") for key in varied)
         logger.declare_metrics(list(_columns(trainer)))
-        logger.log_hyperparams(
-            {k: v for k, v in params.items() if k.startswith(swept) or not k.startswith(_WIRING)}
-        )
+        # The tab opens on its first few columns: what was swept, or else the model's options.
+        first = [key for stem in (*swept, "model/") for key in params if key.startswith(stem)]
+        rest = [key for key in params if not key.startswith(_WIRING)]
+        keys = [k for k in [*first, *rest] if k.startswith(swept) or not k.endswith("_target_")]
+        logger.log_hyperparams({key: params[key] for key in keys})
         stems = ["train", *_stems(trainer)]
         charts = {
             monitor.gauge.prefix + name: [

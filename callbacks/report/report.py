@@ -22,7 +22,6 @@ from lightmeter.callbacks.report import charts, probes, tables, trackers, verdic
 from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
 from lightmeter.callbacks.report.gathered import Gathered
 from lightmeter.callbacks.steps import logger_step
-from lightmeter.callbacks.stored import check_version
 from lightmeter.metrics import arrays
 from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.head import Member
@@ -33,7 +32,7 @@ STATE_VERSION = 1
 _FIT, _IN_PAGE_ORDER = "fit", ("test", "validate", "fit")
 
 
-class MetricReport(naming.Spellchecked, Listener):
+class MetricReport(Listener):
     """Figures and tables for both trackers, and one HTML report, from every monitor's passes.
 
     Args:
@@ -148,7 +147,7 @@ class MetricReport(naming.Spellchecked, Listener):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint. Evaluating an earlier one keeps what the whole fit found."""
-        check_version(self, state_dict, STATE_VERSION)
+        self.check_version(state_dict, STATE_VERSION)
         if self._call == _FIT or state_dict["name"] != self._name or not self.findings(_FIT):
             self._start_afresh()
             self._name, self._found[_FIT] = state_dict["name"], json.loads(state_dict["best"])

@@ -74,7 +74,9 @@ def test_a_sweep_is_one_parent_with_children_named_by_what_varied(launcher, stor
 
     events = accumulator(f"logs/tensorboard/x{name}/version_0")
     content = events.PluginTagToContent(metadata.PLUGIN_NAME)[metadata.EXPERIMENT_TAG]
-    declared = plugin_data_pb2.HParamsPluginData.FromString(content).experiment.metric_infos
+    experiment = plugin_data_pb2.HParamsPluginData.FromString(content).experiment
+    declared = experiment.metric_infos
+    assert experiment.hparam_infos[0].name == "model/lr"
     assert {"best/val/savings", "test/recall"} <= {info.name.tag for info in declared}
     assert "hp_metric" not in events.PluginTagToContent("scalars")
     assert events.PluginTagToContent("custom_scalars")

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
@@ -30,6 +31,17 @@ def test_accumulation_that_changes_mid_run():
     assert run.logger.steps("train/loss_step") == list(range(13))
     assert logged(run.logger, "train", at=10, suffix="_step") == approx(first(32))
     assert logged(run.logger, "train", at=0) == approx(first(80)) == logged(run.logger, "train")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_accumulation_that_a_callback_changes_between_batches(order):
+    class Change(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.accumulate_grad_batches = 3 - trainer.accumulate_grad_batches
+
+    run = trainer(*[Change(), monitor()][::order])
+    run.fit(Echo(), loader(TRAIN))
+    assert logged(run.logger, "train") == approx(first(80))
 
 
 def test_manual_optimisation_with_two_optimisers():
