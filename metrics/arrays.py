@@ -114,6 +114,8 @@ def comparable(labels: Array) -> Array:
 
 def known_all(flags: Array) -> bool:
     """Whether every flag is known to be set."""
+    if type(flags) is np.bool_:
+        return bool(flags)
     return not isinstance(flags, Tensor) and np.count_nonzero(flags) == flags.size
 
 

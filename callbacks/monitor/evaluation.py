@@ -10,7 +10,7 @@ from lightmeter.callbacks import steps
 from lightmeter.callbacks.monitor import padding, publisher
 from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.meters import Ranks
+from lightmeter.callbacks.monitor.meters import Meter, Ranks
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.metrics import Bootstrap
 from lightmeter.metrics.core.head import Member, Path
@@ -71,9 +71,9 @@ class Evaluation:
     def _intervals(self, ranks: Ranks) -> list[dict[Path, tuple[float, float]]]:
         if not self.level:
             return []
-        everyones = ranks.combine([bootstrap.running for bootstrap in self._bootstraps])
-        for bootstrap, running in zip(self._bootstraps, everyones, strict=True):
-            bootstrap.running = running
+        everyones = ranks.gather([Meter(bootstrap.running) for bootstrap in self._bootstraps])
+        for bootstrap, meter in zip(self._bootstraps, everyones, strict=True):
+            bootstrap.running = meter.metrics
         return [bootstrap.intervals(self.level) for bootstrap in self._bootstraps]
 
 

@@ -98,7 +98,7 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
 
 
 def _loss(meter: Meter, key: str) -> dict[str, float]:
-    return {} if meter.loss.is_empty else {key: meter.loss.values()[()]}
+    return {key: meter.loss.value} if meter.loss.steps else {}
 
 
 def _scalars(key: str, value: Any) -> Iterator[tuple[str, float]]:

@@ -1,5 +1,6 @@
 """The running state of a stage: its metrics and its loss."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,102 +11,105 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightmeter.callbacks.monitor.step_reader import Step
-from lightmeter.metrics import Metric, Running, arrays
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.statistics import State, Statistic
-from lightmeter.metrics.streaming.running import combined
+from lightmeter.metrics import Running, arrays
+from lightmeter.metrics.streaming.ranks import exchange
 
 _LOSSES_AT_ONCE = 1024
 
 
-class MeanLoss(Statistic):
-    """The weighted mean of steps' losses. A "batch" is a list of losses and a list of weights."""
+class MeanLoss:
+    """The weighted mean of steps' losses. Losses on an accelerator wait there to be summed."""
 
-    def from_batch(self, batch: Batch) -> State:
-        losses, weights = torch.stack(batch.inputs), batch.targets
-        if Tensor in map(type, weights):
-            weights = torch.stack([arrays.as_tensor(each, losses.device) for each in weights])
-        values, weights = (
-            arrays.real(arrays.as_array(arrays.as_tensor(each, losses.device)))
-            for each in (losses, weights)
-        )
-        counted = arrays.library(values).where(weights != 0, values, 0)  # The mean of none is NaN.
-        return {"total": (counted * weights).sum(), "weight": weights.sum()}
+    def __init__(self, sums: Sequence[Any] = (0.0, 0.0, 0)) -> None:
+        self._total, self._weight, self.steps = sums
+        self._waiting: list[tuple[Tensor, Any]] = []
 
-    def finish(self, state: State) -> Any:
-        return state["total"] / state["weight"]
+    def update(self, loss: Any, weight: Any) -> None:
+        """Take in a step's loss, whose tensor the caller may reuse."""
+        self.steps += 1
+        if type(loss) is not Tensor or loss.ndim:
+            loss = arrays.at_least_float32(arrays.as_tensor(loss)).mean()
+        if type(weight) is not int:
+            weight = arrays.as_tensor(weight).sum()
+        if not arrays.uses_numpy(loss):
+            self._waiting.append((loss.detach().clone(), weight))
+            if len(self._waiting) == _LOSSES_AT_ONCE:
+                self.sums()
+        elif weight := float(weight):  # The mean of no rows is NaN, and counts for nothing.
+            self._total += loss.item() * weight
+            self._weight += weight
 
+    def sums(self) -> list[Any]:
+        """The weighted total, the weight and the number of steps."""
+        if self._waiting:
+            (losses, weights), self._waiting = zip(*self._waiting, strict=True), []
+            values = arrays.real(torch.stack(losses))
+            counts: Any = weights
+            if Tensor in map(type, weights):
+                counts = torch.stack([arrays.as_tensor(each, values.device) for each in weights])
+            counts = arrays.as_tensor(counts, values.device)
+            self._total += (values.where(counts != 0, 0) * counts).sum()
+            self._weight += arrays.real(counts).sum()
+        return [self._total, self._weight, self.steps]
 
-class Loss(Metric):
-    """The mean of the steps' losses."""
+    def add(self, total: Any, weight: Any, steps: int) -> None:
+        """Take in another's `sums`, from the host."""
+        self._total += float(total)
+        self._weight += float(weight)
+        self.steps += steps
 
-    def statistic(self) -> Statistic:
-        return MeanLoss(None)
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the sums so far are plain numbers."""
+        return not isinstance(self._total, Tensor)
+
+    @property
+    def value(self) -> float:
+        """The mean, once the sums are on the host."""
+        return float(self._total / self._weight) if self._weight else math.nan
 
 
 class Meter:
     """The metrics and the loss of some batches."""
 
-    def __init__(self, metrics: Running, loss: Running | None = None) -> None:
+    def __init__(self, metrics: Running) -> None:
         self.metrics = metrics
-        self._loss = Running(Loss()) if loss is None else loss
-        self._losses: list[Tensor] = []
-        self._weights: list[Any] = []
+        self.loss = MeanLoss()
 
-    def update(self, step: Step, loss_is_ours: bool = False) -> None:
-        """Take in a step. Unless `loss_is_ours`, the caller may reuse the loss's tensor."""
+    def update(self, step: Step) -> None:
+        """Take in a step."""
         if step.preds is not None and step.targets is not None:
             self.metrics.update(step.preds, step.targets, **step.extras)
-        if (loss := step.loss) is not None:
-            self._losses.append(loss if loss_is_ours else _scalar_copy(loss))
-            weight = step.loss_weight
-            self._weights.append(weight if type(weight) is int else _scalar_copy(weight))
-            if len(self._losses) == _LOSSES_AT_ONCE:
-                self._fold_losses()
-
-    @property
-    def loss(self) -> Running:
-        """The weighted mean of the steps' losses."""
-        if self._losses:
-            self._fold_losses()
-        return self._loss
-
-    def _fold_losses(self) -> None:
-        self._loss.update(self._losses, self._weights)
-        self._losses, self._weights = [], []
+        if step.loss is not None:
+            self.loss.update(step.loss, step.loss_weight)
 
     @property
     def is_empty(self) -> bool:
         """Whether it has seen nothing."""
-        return self.metrics.is_empty and self.loss.is_empty
+        return not self.loss.steps and self.metrics.is_empty
 
     def fresh(self) -> "Meter":
         """An empty meter of the same metrics."""
-        return Meter(self.metrics.fresh(), self._loss.fresh())
+        return Meter(self.metrics.fresh())
 
     def merge(self, other: "Meter") -> None:
-        """Take in what another has seen."""
+        """Take in what another, on the host, has seen."""
         self.metrics.merge(other.metrics)
-        self._loss.merge(other.loss)
+        self.loss.add(*other.loss.sums())
 
     def reset(self) -> None:
         """Forget everything."""
         self.metrics.reset()
-        self.loss.reset()
+        self.loss = MeanLoss()
 
     def state_dict(self) -> dict[str, Any]:
         """The state, as plain data."""
-        return {"metrics": self.metrics.state_dict(), "loss": self.loss.state_dict()}
+        return {"metrics": self.metrics.state_dict(), "loss": self.loss.sums()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state."""
         self.metrics.load_state_dict(state["metrics"])
-        self.loss.load_state_dict(state["loss"])
-
-
-def _scalar_copy(value: Any) -> Tensor:
-    tensor = arrays.as_tensor(value).detach()
-    return arrays.at_least_float32(tensor).mean() if tensor.is_floating_point() else tensor.sum()
+        self.loss = MeanLoss(state["loss"])
 
 
 @dataclass(frozen=True)
@@ -126,14 +130,18 @@ class Ranks:
             )
         return cls((trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
 
-    def combine(self, runnings: Sequence[Running]) -> list[Running]:
-        """Copies on the host that hold every rank's rows."""
-        return combined(runnings, shard=self.shard, local=self.shard is None)
-
     def gather(self, meters: Sequence[Meter]) -> list[Meter]:
-        """The same for meters, still in one exchange."""
-        copies = self.combine([part for meter in meters for part in (meter.metrics, meter.loss)])
-        return [Meter(*copies[at : at + 2]) for at in range(0, len(copies), 2)]
+        """Copies on the host that hold every rank's rows: one read, and one exchange."""
+        own = [[meter.metrics.states(), meter.loss.sums()] for meter in meters]
+        if not all(meter.metrics.is_on_host and meter.loss.is_on_host for meter in meters):
+            own = arrays.to_host(own)
+        everyones = [own] if self.shard is None else exchange(own, shard=self.shard)
+        copies = []
+        for meter, shares in zip(meters, zip(*everyones, strict=True), strict=True):
+            copies.append(Meter(meter.metrics.of_shares(states for states, _ in shares)))
+            for _, sums in shares:
+                copies[-1].loss.add(*sums)
+        return copies
 
 
 class TrainingMeters:

@@ -41,12 +41,10 @@ class Training:
         skipped = outputs is None or (type(outputs) is dict and not outputs)
         if not skipped or not (automatic or gauge.reader.needs_outputs):
             step = gauge.read("train", outputs, batch)
-            # Lightning hands over its own copy of the loss, divided for accumulation.
-            is_lightnings = automatic and step.loss is outputs["loss"]
             divisor = self.divisor or trainer.accumulate_grad_batches
-            if is_lightnings and divisor != 1:
-                step.loss = step.loss * divisor
-            meters.live.update(step, is_lightnings and not step.loss.ndim)
+            if divisor != 1 and automatic and step.loss is outputs["loss"]:
+                step.loss = step.loss * divisor  # Lightning has divided it for accumulation.
+            meters.live.update(step)
         if steps.is_logging_point(trainer, batch_idx):
             meters.collect(self.ranks)
             values = keys.step_values(meters.window, self.gauge.prefix + "train/")

@@ -18,7 +18,7 @@ from lightmeter.metrics.core.metric import Direction, Metric
 from lightmeter.metrics.maths import defined_where, mean_of_defined
 from lightmeter.metrics.reading.batch import given
 from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.statistics.base import State
+from lightmeter.metrics.statistics import CoMoments, Counts, State
 
 Class = TypeVar("Class", bound=type)
 
@@ -30,7 +30,7 @@ def options(cls: Class) -> Class:
     family: list[Any] = [cls, *(base for base in cls.__mro__[1:] if "option_fields" in vars(base))]
     for base in family[1:]:
         base.__dataclass_fields__ = base.option_fields
-    dataclass(frozen=True, eq=False, repr=False)(cls)
+    dataclass(eq=False, repr=False, match_args=False)(cls)
     for member in family:
         member.option_fields = member.__dataclass_fields__
         del member.__dataclass_fields__
@@ -68,6 +68,11 @@ class CellMetric(Metric):
                     f"There are {len(weights)} task_weights for {len(self.task_names)} tasks."
                 )
             self._set(task_weights=weights if len(weights) > 1 else None)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) and name in getattr(self, "option_fields", ()):
+            raise AttributeError(f"A metric's options are fixed. Use with_options({name}=...).")
+        super().__setattr__(name, value)
 
     def with_options(self, **changes: Any) -> Self:
         """A copy with other options."""
@@ -115,6 +120,12 @@ class CellMetric(Metric):
         return Reader(**self.reading)
 
     def evaluate(self, census: State, *summaries: Any) -> Any:
+        support, first = census["support"], summaries[0]
+        if arrays.is_on_host(support) and support.size == 1 and "nans" not in census and support[0]:
+            if type(first) in (Counts, CoMoments):  # Scalars are ten times quicker than arrays.
+                return self.formula(first._make([lanes[0] for lanes in first]))
+            if arrays.is_on_host(values := self.formula(*summaries)):
+                return values[0]
         return arrays.map_arrays(lambda values: values[0], self.by_group(census, *summaries))
 
     def by_lane(self, census: State, *summaries: Any) -> Any:

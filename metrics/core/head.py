@@ -166,6 +166,8 @@ class Head:
 
     def merge(self, first: States, second: States) -> States:
         """The states of two disjoint sets of rows together."""
+        if not first:
+            return dict(second)
         merged = dict(first)
         with arrays.quietly():
             for name, state in second.items():

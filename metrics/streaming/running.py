@@ -1,7 +1,7 @@
 """The only mutable object: a metric's value over everything it has been given."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from lightmeter.metrics.core.plan import Plan
 from lightmeter.metrics.reading.batch import given
 from lightmeter.metrics.streaming import scores
 from lightmeter.metrics.streaming.accumulator import Accumulator, as_stored, device_of, moved
+from lightmeter.metrics.streaming.ranks import exchange
 
 STATE_VERSION = 1
 
@@ -97,7 +98,7 @@ class Running:
         """The value so far, as tensors on the state's device."""
         if self.is_empty:
             return torch.zeros(())
-        all_states = self._states()
+        all_states = self.states()
         for head, states in zip(self.plan.heads, all_states, strict=True):
             head.raise_faults(states)
         return self.plan.compute(all_states)
@@ -155,12 +156,30 @@ class Running:
 
         Ranks that see the same rows, as in tensor parallelism, pass the same `shard`.
         """
-        return combined([self], group, shard)[0]
+        return self.of_shares(exchange(self.share(), group, shard))
+
+    def share(self) -> list[States]:
+        """Each head's states as NumPy arrays, in one read from the device."""
+        all_states = self.states()
+        return all_states if self.is_on_host else arrays.to_host(all_states)
+
+    def of_shares(self, shares: Iterable[list[States]]) -> "Running":
+        """A new `Running` of the same metrics, on the host, that holds all of these shares."""
+        twin = self.fresh()
+        for share in shares:
+            for accumulator, states in zip(twin._accumulators, share, strict=True):
+                accumulator.absorb(states, accumulator.device)
+        return twin
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the states that were gathered so far are NumPy arrays."""
+        return arrays.NUMPY_ON_CPU and all(each.device.type == "cpu" for each in self._accumulators)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as versioned, plain data that `torch.load(weights_only=True)` accepts."""
         routes = ("/".join(head.route) for head in self.plan.heads)
-        heads = dict(zip(routes, arrays.map_arrays(as_stored, self._states()), strict=True))
+        heads = dict(zip(routes, arrays.map_arrays(as_stored, self.states()), strict=True))
         return {"version": STATE_VERSION, "heads": heads}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -177,12 +196,13 @@ class Running:
             states = stored.get("/".join(accumulator.head.route), unknown)
             accumulator.absorb(moved(states, device), device)
 
-    def _states(self) -> list[States]:
+    def states(self) -> list[States]:
+        """Each head's states, on their device."""
         return [accumulator.states() for accumulator in self._accumulators]
 
     def host_states(self, whole: bool = False) -> list[States]:
         """Each head's states as NumPy arrays, after raising for any wrong value."""
-        all_states: list[States] = _on_host([self])[0]
+        all_states = self.share()
         for head, states in zip(self.plan.heads, all_states, strict=True):
             head.raise_faults(states)
             if whole:
@@ -191,38 +211,6 @@ class Running:
 
     def __repr__(self) -> str:
         return f"Running({self.fn!r})"
-
-
-def combined(
-    runnings: Sequence[Running],
-    group: dist.ProcessGroup | None = None,
-    shard: int | None = None,
-    local: bool = False,
-) -> list[Running]:
-    """Copies on the host that hold the rows of every rank in `group`, or this one's if `local`.
-
-    However many there are, this is one read from the device and one `all_gather_object`. Ranks
-    that give the same `shard` count once. All merge in the same order, so they end up equal.
-    """
-    shares = [_on_host(runnings)]
-    if not local and dist.is_available() and dist.is_initialized():
-        gathered: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(
-            gathered, (dist.get_rank() if shard is None else shard, *shares), group
-        )
-        shares = list(dict(gathered).values())
-    copies = [running.fresh() for running in runnings]
-    for share in shares:
-        for twin, all_states in zip(copies, share, strict=True):
-            for accumulator, states in zip(twin._accumulators, all_states, strict=True):
-                accumulator.absorb(states, accumulator.device)
-    return copies
-
-
-def _on_host(runnings: Sequence[Running]) -> list[list[States]]:
-    found = [running._states() for running in runnings]
-    devices = {each.device.type for running in runnings for each in running._accumulators}
-    return found if arrays.NUMPY_ON_CPU and devices <= {"cpu"} else arrays.to_host(found)
 
 
 def _contents(plan: Plan) -> list[tuple[Path, list[str]]]:

@@ -18,7 +18,25 @@ from tests.callbacks.toys import Echo, loader, logged, monitor, rows, trainer, t
 TRAIN, VAL = rows(50), rows(21, seed=1)
 
 
-def test_step_and_epoch_values_line_up_with_self_log():
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_cuda_is_not_waited_for_between_logging_points():
+    class Strict(MetricMonitor):
+        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+            torch.cuda.set_sync_debug_mode("error" if batch_idx < 5 else "default")
+            try:
+                super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+    run = trainer(Strict(kind="multiclass"), accelerator="cuda", devices=1, log_every_n_steps=6)
+    run.fit(Echo(), loader(TRAIN))
+    assert logged(run.logger, "train") == approx(truth(*TRAIN))
+
+
+@pytest.mark.parametrize("in_numpy", [True, False])
+def test_step_and_epoch_values_line_up_with_self_log(in_numpy, monkeypatch):
+    monkeypatch.setattr(m.arrays, "NUMPY_ON_CPU", in_numpy)
+
     def also_log(model, outputs, *_):
         model.log("mine" if model.training else "my_val", 1.0)
         return outputs
@@ -103,7 +121,10 @@ def test_heads_masks_groups_tasks_and_class_names():
     assert (last["test/size/error_scored_tasks"], last["test/size/support_by_task/b"]) == (1, 0)
 
 
-def test_the_loss_is_weighted_by_the_batch_size_that_the_step_returns():
+@pytest.mark.parametrize("in_numpy", [True, False])
+def test_the_loss_is_weighted_by_the_batch_size_that_the_step_returns(in_numpy, monkeypatch):
+    monkeypatch.setattr(m.arrays, "NUMPY_ON_CPU", in_numpy)
+
     def tokens(model, outputs, batch, batch_idx):
         loss, count = [(3.0, 1), (6.0, torch.tensor(3)), (math.nan, 0)][batch_idx]
         return outputs | {"loss": torch.tensor(loss), "batch_size": count}

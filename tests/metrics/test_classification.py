@@ -175,5 +175,7 @@ def test_options_as_people_type_them():
         m.CategoricalF1(average="weighed")
     with pytest.raises(ValueError, match="threshold must be a number from 0 to 1"):
         m.BinaryF1(threshold=50)
+    with pytest.raises(AttributeError, match=r"with_options\(eps="):
+        metric.eps = 0
     with pytest.raises(ValueError, match="Put quotes around"):
         m.MSE(tasks=["yes", False])

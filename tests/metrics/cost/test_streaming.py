@@ -67,14 +67,14 @@ def close(value):
     return pytest.approx(value, rel=1e-9, abs=1e-12, nan_ok=True)
 
 
-@pytest.mark.parametrize("numpy_devices", [{"cpu"}, set()], ids=["numpy", "torch"])
+@pytest.mark.parametrize("in_numpy", [True, False], ids=["numpy", "torch"])
 @settings(max_examples=15)
 @given(seed=st.integers(0, 10**6), size=st.integers(1, 40), pieces=st.integers(1, 4))
-def test_any_split_merged_in_any_order_equals_one_call(numpy_devices, seed, size, pieces):
+def test_any_split_merged_in_any_order_equals_one_call(in_numpy, seed, size, pieces):
     data, random = rows(seed, size), np.random.default_rng(seed)
     data["groups"] = torch.from_numpy(random.integers(0, 2, size))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightmeter.metrics.arrays.NUMPY_DEVICES", numpy_devices)
+        patch.setattr("lightmeter.metrics.arrays.NUMPY_ON_CPU", in_numpy)
         total = Running(STACK, groups=["a", "b"])
         for part in np.array_split(random.permutation(size), min(pieces, size)):
             running = total.fresh()
