@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback
 from typing_extensions import Self
 
-from lightmeter.metrics.core.naming import Spellchecked
+from lightmeter.naming import Spellchecked
 
 _EVERY_STEP = (
     "on_train_batch_start",

@@ -7,13 +7,13 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightmeter import naming
 from lightmeter.callbacks import steps
 from lightmeter.callbacks.monitor import publisher
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
 from lightmeter.callbacks.monitor.monitor import MetricMonitor
 from lightmeter.metrics import Direction
-from lightmeter.metrics.core import naming
 
 STATE_VERSION = 1
 
@@ -52,12 +52,11 @@ class BestMetrics(Listener):
             )
         if mode := own or self.mode:
             return mode
-        known = [
-            f"{m.gauge.prefix}val/{n}" for m in monitors_in(self, callbacks) for n in m.gauge.names
-        ]
+        if key:
+            raise ValueError(f"Neither way is known to be better for {self.monitor!r}. Set mode.")
+        hint = monitors_in(self, callbacks)[0].gauge.suggestion(self.monitor)
         raise ValueError(
-            f"BestMetrics does not know which way {self.monitor!r} gets better. "
-            f"{naming.suggestion(self.monitor, known)} For a key of your own, set mode."
+            f"No monitor logs {self.monitor!r}. {hint} For the module's own, set mode."
         )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

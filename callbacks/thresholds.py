@@ -8,11 +8,11 @@ import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightmeter import naming
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
 from lightmeter.callbacks.monitor.monitor import MetricMonitor
 from lightmeter.metrics.binary import BinaryMetric, DecisionMetric
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.head import Member, Path
 from lightmeter.metrics.core.probe import Probe
 from lightmeter.metrics.tuning import Objective, is_priced
@@ -132,9 +132,9 @@ class ThresholdTuner(Listener):
                     each.breakdowns.update({f"{key}_by_task/{task}": cut for task, cut in tasks})
 
     def _chosen(self, results: Sequence[Results]) -> Results:
-        by_name = {each.stem.partition("val/")[2].rstrip("/"): each for each in results}
-        if len(results) == 1 or self.dataloader in by_name:
-            return by_name.get(self.dataloader or "", results[0])
+        by_name = {each.loader: each for each in results}
+        if self.dataloader in by_name or (self.dataloader is None and len(results) == 1):
+            return by_name[self.dataloader or results[0].loader]
         raise ValueError(f"Tell ThresholdTuner which `dataloader` to tune on: {list(by_name)}.")
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,21 +1,18 @@
 """What users hand to a logger (options, hyperparameters, values), made regular."""
 
-import difflib
 import inspect
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+from lightmeter import naming
 
 
 def reject_unknown_options(owner: type, given: Iterable[str], also: Iterable[str] = ()) -> None:
     """Raise for a name in `given` that neither `owner`'s constructor nor `also` lists."""
     parameters = inspect.signature(owner).parameters.values()
     known = [*(p.name for p in parameters if p.kind is not p.VAR_KEYWORD), *also]
-    for name in given:
-        if name not in known:
-            close = difflib.get_close_matches(name.lower(), known, n=1)
-            cure = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
-            raise TypeError(f"{owner.__name__} has no option {name!r}. {cure}")
+    naming.refuse_unknown(owner.__name__, given, known)
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightmeter import naming
 from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog, read_json, write_json
 from lightmeter.loggers.run_folder import RunFolder
 
@@ -61,7 +62,7 @@ class ResumableLogger(Logger):
 
     def _set_up(self, run: Identity, resume: bool, pinned: bool) -> None:
         self._run = run
-        self._resume = resume
+        self._resume = naming.flag("resume", resume)
         self._pinned = pinned  # the user named the run
         self._begun = False  # something of this run has been written
         self._visiting = False  # only evaluating a checkpoint of a run that others trained

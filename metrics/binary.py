@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
+from lightmeter import naming
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.core.registry import register

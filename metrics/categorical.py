@@ -8,9 +8,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from lightmeter import naming
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.core.registry import register

@@ -3,9 +3,9 @@
 import math
 from dataclasses import field
 
+from lightmeter import naming
 from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.core.registry import register
 from lightmeter.metrics.maths import mean_of_defined, ratio

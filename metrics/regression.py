@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.core.registry import register

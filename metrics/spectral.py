@@ -1,8 +1,9 @@
 """Distances between spectra: each row is a spectrum, and each column a bin."""
 
+from collections.abc import Mapping
 from dataclasses import field
 
-from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.arrays import Array, count, library
 from lightmeter.metrics.core.cell_metric import options
 from lightmeter.metrics.core.registry import register
 from lightmeter.metrics.maths import ratio
@@ -10,7 +11,24 @@ from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.regression import RegressionMetric
-from lightmeter.metrics.statistics import Mean, Statistic
+from lightmeter.metrics.statistics import Mean, State, Statistic
+
+
+class SpectralMean(Mean):
+    """A `Mean` whose option is the threshold. Negative intensities are counted as wrong."""
+
+    @property
+    def faults(self) -> Mapping[str, str]:
+        return {
+            "negative_bins": "bins of the spectra are negative. End the model with softplus or "
+            "exp, or set `threshold` to raise its predictions."
+        }
+
+    def from_batch(self, cells: Cells) -> State:
+        negative = cells.targets < 0
+        if self.options[0] is None:
+            negative |= cells.inputs < 0
+        return super().from_batch(cells) | {"negative_bins": count(negative)}
 
 
 @options
@@ -37,7 +55,7 @@ class SID(SpectralMetric):
     """Spectral information divergence: (q - y) ln(q / y) per bin."""
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _divergence, (self.threshold,))
+        return SpectralMean(self.reader, _divergence, (self.threshold,))
 
 
 @register()
@@ -47,7 +65,7 @@ class Wasserstein(SpectralMetric):
     alias = "earthmovers"
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _earth_moved, (self.threshold,))
+        return SpectralMean(self.reader, _earth_moved, (self.threshold,))
 
 
 def _normalised(cells: Cells, threshold: float | None) -> Array:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.cost import CostMetric, DecisionCost, EmpiricalMaxProfit
 from lightmeter.metrics.cost.cuts import ROUNDING, Cuts, by_lane
 from lightmeter.metrics.maths import sigmoid
@@ -47,8 +47,10 @@ class Objective:
             raise ValueError(
                 "at_least goes with the objectives recall and precision, and only them."
             )
+        if name != "f_beta" and naming.number("beta", beta, 0) != 1:
+            raise ValueError("beta goes only with the objective f_beta.")
         least = 0 if at_least is None else naming.number("at_least", at_least, 0, 1)
-        return cls(name, 1 if name == "f1" else naming.number("beta", beta, 0), least)
+        return cls(name, naming.number("beta", beta, 0), least)
 
     def statistic(self, template: BinaryMetric) -> Statistic:
         """What to gather, with scores read as `template` reads them."""

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightmeter import naming
+from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.metrics import MetricStack, stack_of
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.head import Path
 
 STAGES = ("train", "val", "test")
+# These describe the data, so they hold whether or not a metric needs to know.
+_HOW_TO_READ = {"from_logits", "mask_target", "class_dim", "tasks", "task_weights", "matrix"}
 _SPELLINGS = {
     "fit": "train",
     "training": "train",
@@ -19,6 +22,17 @@ _SPELLINGS = {
 
 def stacks(metrics: Any, heads: Any, kind: Any, options: Any) -> dict[Path, MetricStack]:
     """The stack of each head by its route, which is `()` when there are no heads."""
+    found = _stacks(metrics, heads, kind, options)
+    chosen = {type(member.metric) for stack in found.values() for member in stack.members()}
+    lists = [naming.option_names(cls) for cls in chosen]
+    taken = {name for names in lists for name in ((options or ()) if names is None else names)}
+    for option, value in (options or {}).items():
+        if value is not None and option not in taken | _HOW_TO_READ and (option,) not in found:
+            raise ValueError(f"None of the chosen metrics has the option {option!r}. Remove it.")
+    return found
+
+
+def _stacks(metrics: Any, heads: Any, kind: Any, options: Any) -> dict[Path, MetricStack]:
     if heads is None and not isinstance(kind, Mapping):
         return {(): stack_of(metrics, kind, options)}
     if metrics is not None:
@@ -54,9 +68,14 @@ def stages(option: str, value: Any) -> tuple[str, ...]:
     return tuple(naming.one_of(option, _SPELLINGS.get(name, name), STAGES) for name in names)
 
 
-def shown(prog_bar: Any, prefix: str) -> list[str]:
+def shown(prog_bar: Any, gauge: Gauge) -> list[str]:
     """The patterns of the keys for the progress bar."""
-    if prog_bar is None or isinstance(prog_bar, bool):
-        return ["*"] if prog_bar else []
-    patterns = naming.as_list(prog_bar)
-    return [*patterns, *(prefix + pattern for pattern in patterns)]
+    if not prog_bar or str(prog_bar).lower() in ("true", "false", "yes", "no"):
+        return ["*"] if naming.flag("prog_bar", prog_bar) else []
+    patterns = [
+        gauge.prefix + p.removeprefix(gauge.prefix) for p in naming.labels("prog_bar", prog_bar)
+    ]
+    for key in patterns:
+        if "*" not in key and not (gauge.look_up(key) or gauge.look_up(key.rpartition("/")[0])):
+            raise ValueError(f"prog_bar has {key!r}, which is not logged. {gauge.suggestion(key)}")
+    return patterns

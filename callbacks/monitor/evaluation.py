@@ -1,6 +1,7 @@
 """A monitor's work during one pass of validation or testing."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -37,18 +38,22 @@ class Evaluation:
             Bootstrap(empty.metrics.fn, rank=trainer.global_rank) for _ in self.loaders if level
         ]
         self._in_order = list(self.loaders.values())
+        self._is_first_batch = True
         self._is_shared = trainer.world_size > 1
         self._is_one_stream = len(self.loaders) == 1
 
     def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
         """Take in a batch. `loader` is None when there is one, or they are read side by side."""
         self._is_one_stream |= loader is None
-        if outputs is None and self.gauge.reader.needs_outputs:
+        if outputs is None and self.gauge.reader.paths_into_outputs:
             return
         if self._is_shared and padding.is_only_padding(self._in_order[loader or 0], batch_idx):
             return
         step = self.gauge.read(self.stage, outputs, batch)
         self.meters[loader or 0].update(step)
+        if self._is_first_batch:
+            self._is_first_batch = False
+            self.gauge.warn_of_probabilities(step)
         if self._bootstraps and step.preds is not None and step.targets is not None:
             self._bootstraps[loader or 0].update(step.preds, step.targets, **step.extras)
 
@@ -63,7 +68,10 @@ class Evaluation:
             return []
         intervals = self._intervals(ranks) or [{}] * len(meters)
         return [
-            self.gauge.results(meter, self.stage, None if self._is_one_stream else name, own)
+            replace(
+                self.gauge.results(meter, self.stage, None if self._is_one_stream else name, own),
+                loader=name,
+            )
             for name, meter, own in zip(self.loaders, meters, intervals, strict=True)
             if not meter.is_empty
         ]

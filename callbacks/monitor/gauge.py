@@ -1,15 +1,17 @@
 """What a monitor measures, and what it calls the values."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightmeter import naming
 from lightmeter.callbacks.monitor import keys
 from lightmeter.callbacks.monitor.meters import Meter
 from lightmeter.callbacks.monitor.pairings import Key
 from lightmeter.callbacks.monitor.step_reader import Step, StepReader, shifted
 from lightmeter.callbacks.monitor.units import Units
-from lightmeter.metrics import Direction, MetricStack, MultiHeadMetric, Running
+from lightmeter.metrics import Direction, MetricStack, MultiHeadMetric, Running, arrays
 from lightmeter.metrics.core.head import Member, Path
 from lightmeter.metrics.core.probe import Members
 
@@ -70,10 +72,31 @@ class Gauge:
         stem = f"{self.prefix}{stage}/" + ("" if loader is None else f"{loader}/")
         return keys.epoch_results(meter, stage, stem, self.classes, intervals or {})
 
+    def warn_of_probabilities(self, step: Step) -> None:
+        """Point out scores that are declared as logits, but look like probabilities."""
+        for head in self.empty.metrics.plan.heads:
+            metrics = [m.metric for m in head.members if getattr(m.metric, "from_logits", False)]
+            own = head.select(step.preds, step.targets, {}) if metrics else None
+            if own and _look_like_probabilities(own[0], getattr(metrics[0], "class_dim", None)):
+                warnings.warn(
+                    f"{head.prefix}The scores look like probabilities, but are read as logits. "
+                    "If so, the values are wrong: return the logits, or set from_logits=False "
+                    "(in a preset, callbacks.metrics.options.from_logits=false).",
+                    stacklevel=1,
+                )
+
     def nothing_returned(self, stage: str) -> ValueError:
         """The error for an epoch in which every step returned None."""
         hook = HOOKS[stage]
-        return ValueError(f"{hook} returned None for every batch. {self.reader.advice(hook)}")
+        sought = " and ".join(self.reader.paths_into_outputs)
+        return ValueError(
+            f"{hook} returned None for every batch, so there is no {sought}. "
+            f"{self.reader.advice(hook)}"
+        )
+
+    def suggestion(self, key: str) -> str:
+        """A sentence that offers the keys nearest to this one."""
+        return naming.suggestion(key, [f"{self.prefix}{s}/{n}" for s in HOOKS for n in self.names])
 
     def look_up(self, key: str) -> Key | None:
         """What a key is, if it is a headline of this monitor's."""
@@ -87,6 +110,21 @@ class Gauge:
             if candidate in self._directions:
                 return Key(stage, is_step, self._directions[candidate])
         return None
+
+
+def _look_like_probabilities(preds: Any, class_dim: int | None) -> bool:
+    scores = arrays.as_tensor(preds).detach()
+    if scores.numel() < 8 or not scores.is_floating_point():
+        return False
+    low, high = (each.item() for each in scores.aminmax())
+    if low < 0 or high > 1:
+        return False
+    # An untrained model's logits may all be small, but then they are close together too.
+    return (
+        high - low > 0.3
+        if class_dim is None
+        else bool(((scores.sum(class_dim) - 1).abs() < 0.02).all())
+    )
 
 
 HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}

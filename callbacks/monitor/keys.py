@@ -21,6 +21,7 @@ class Results:
     stem: str  # what its keys start with, such as "val/" or "ema/val/noisy/"
     meter: Meter
     scores: dict[Path, Score]
+    loader: str = "0"
     epoch: int = 0
     headlines: dict[str, float] = field(default_factory=dict)
     breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightmeter import naming
 from lightmeter.callbacks import steps
 from lightmeter.callbacks.base import LightCallback
 from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
@@ -19,7 +20,6 @@ from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers.resumable import is_sigterm
-from lightmeter.metrics.core import naming
 
 STATE_VERSION = 1
 
@@ -81,15 +81,16 @@ class MetricMonitor(LightCallback):
         paths = {"preds": preds, "targets": targets, **(extras or {})}
         names = choices.class_names(classes, list(stacks))
         self.gauge = Gauge(stacks, groups, names, prefix, paths, int(shift))
+        scaled_stages = choices.stages("scaled_stages", scaled_stages)
         if target_mean is not None or target_scale is not None:
-            units = Units(target_mean, target_scale, self.gauge.heads)
-            self.gauge.units = dict.fromkeys(choices.stages("scaled_stages", scaled_stages), units)
+            units = Units(target_mean, target_scale, self.gauge.members)
+            self.gauge.units = dict.fromkeys(scaled_stages, units)
         self.stages = choices.stages("stages", stages)
         level = 0.95 if intervals is True else intervals
         self.intervals = naming.number("intervals", level, 0.5, 0.999) if level else None
         self.by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         self.drop_padding = naming.flag("drop_padding", drop_padding)
-        self._shown = choices.shown(prog_bar, prefix)
+        self._shown = choices.shown(prog_bar, self.gauge)
         self._state_key = self._generate_state_key(prefix=prefix)
         self._ranks = Ranks()
         self._can_meet = True  # whether all ranks will come to the next checkpoint

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 
 ROOTS = ("outputs", "batch", "module")
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightmeter import naming
 from lightmeter.callbacks.monitor.sources import NotFound, Source, Tap, describe
 from lightmeter.metrics import arrays
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.plan import Plan
 from lightmeter.metrics.statistics.foreign import count_rows
 
@@ -51,7 +51,9 @@ class StepReader:
         self._plain.update(s.keys[0] for s in self._each() if s.root == "outputs" and s.keys)
         self._met: set[str] = set()
         self.reads_submodules = any(source.root == "module" for source in self._each())
-        self.needs_outputs = any(s.root == "outputs" for s in self._each(("preds", "targets")))
+        self.paths_into_outputs = [
+            source.text for source in self._each(("preds", "targets")) if source.root == "outputs"
+        ]
 
     def _source(self, name: str, path: Any) -> Source | dict[str, Source]:
         if not isinstance(path, Mapping):

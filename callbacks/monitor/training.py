@@ -39,7 +39,7 @@ class Training:
         meters.begin_batch(batch_idx, self.ranks)
         self._is_published = False
         skipped = outputs is None or (type(outputs) is dict and not outputs)
-        if not skipped or not (automatic or gauge.reader.needs_outputs):
+        if not skipped or not (automatic or gauge.reader.paths_into_outputs):
             step = gauge.read("train", outputs, batch)
             divisor = self.divisor or trainer.accumulate_grad_batches
             if divisor != 1 and automatic and step.loss is outputs["loss"]:

@@ -8,10 +8,11 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightmeter import naming
 from lightmeter.callbacks.monitor.sources import NotFound, follow
 from lightmeter.callbacks.monitor.step_reader import Step
-from lightmeter.metrics import arrays
-from lightmeter.metrics.core import naming
+from lightmeter.metrics import BinaryMetric, CategoricalMetric, arrays
+from lightmeter.metrics.core.head import Member
 from lightmeter.metrics.reading.shapes import trimmed
 
 
@@ -21,7 +22,8 @@ class Units:
     A path starts at `datamodule` or `module`, and is read as each stage begins.
     """
 
-    def __init__(self, mean: Any, scale: Any, heads: Sequence[str]) -> None:
+    def __init__(self, mean: Any, scale: Any, members: Sequence[Member]) -> None:
+        heads = [*dict.fromkeys(member.route[0] for member in members if member.route)]
         given = {"target_mean": mean, "target_scale": scale}
         for option, value in given.items():
             if value is not None and isinstance(value, Mapping) != bool(heads):
@@ -34,6 +36,12 @@ class Units:
             self._given = {head: (mean.get(head), scale.get(head)) for head in {*mean, *scale}}
         else:
             self._given = {None: (mean, scale)}
+        for route, _, metric in members:
+            is_scaled = (route[0] if route else None) in self._given
+            if is_scaled and isinstance(metric, BinaryMetric | CategoricalMetric):
+                raise ValueError(
+                    f"{metric.alias} scores labels, which have no target_mean or scale."
+                )
         self._found: dict[str | None, tuple[Tensor, Tensor]] = {}
 
     def look_up(self, trainer: Trainer) -> None:

@@ -1,5 +1,6 @@
 """The callback that records how a run was made."""
 
+import os
 import re
 import signal
 import textwrap
@@ -8,6 +9,7 @@ from typing import Any
 
 import yaml
 from lightning.pytorch import LightningModule, Trainer
+from omegaconf import OmegaConf
 
 from lightmeter.callbacks import steps
 from lightmeter.callbacks.base import LightCallback
@@ -26,10 +28,12 @@ _WIRING = ("callbacks/", "logger/")  # of no use as columns of TensorBoard's HPa
 class RunRecorder(LightCallback):
     """Records the config, overrides, code version and hardware, and groups a sweep's runs.
 
-    In a Hydra app it finds the job's config by itself. Elsewhere, pass one as `config`.
+    In a Hydra app it finds the job's config. Elsewhere, pass one, or its file, as `config`.
     """
 
     def __init__(self, config: Any = None) -> None:
+        if isinstance(config, str | os.PathLike):
+            config = OmegaConf.load(os.fspath(config))
         self.job = hydra_job.current_job(config)  # Now: spawned ranks know nothing of Hydra.
         self._is_recorded = False
 
@@ -107,7 +111,11 @@ class RunRecorder(LightCallback):
 def refuse_sweep_under_ddp(trainer: Trainer) -> None:
     """Stop the whole command, if Lightning starts its ranks by repeating a sweep's."""
     launcher: Any = trainer.strategy.launcher
-    if not (hydra_job.is_in_sweep() and trainer.world_size > 1 and hasattr(launcher, "procs")):
+    if not (
+        hydra_job.is_in_sweep()
+        and trainer.world_size > 1
+        and hasattr(launcher, "cluster_environment")
+    ):
         return
     if launcher.procs or not launcher.cluster_environment.creates_processes_externally:
         launcher.kill(signal.SIGTERM)

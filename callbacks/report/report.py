@@ -13,6 +13,7 @@ import fsspec
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
+from lightmeter import naming
 from lightmeter.callbacks.best import BestMetrics, is_improvement
 from lightmeter.callbacks.monitor import choices
 from lightmeter.callbacks.monitor.keys import Results
@@ -23,7 +24,6 @@ from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, 
 from lightmeter.callbacks.report.gathered import Gathered
 from lightmeter.callbacks.steps import logger_step
 from lightmeter.metrics import arrays
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.head import Member
 
 log = logging.getLogger(__name__)

@@ -18,6 +18,7 @@ from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 
+from lightmeter import naming
 from lightmeter.loggers.files import LocalLog
 from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
 from lightmeter.loggers.mlflow import records, uris
@@ -72,8 +73,9 @@ class MLflowLogger(ResumableLogger):
         **misspelt: Any,
     ) -> None:
         reject_unknown_options(MLflowLogger, misspelt)
-        if log_model not in (True, False, "all"):
-            raise ValueError(f"log_model must be True, False or 'all', not {log_model!r}.")
+        keeps = naming.one_of("log_model", log_model, ("true", "false", "all"))
+        if not isinstance(tags or {}, Mapping):
+            raise TypeError(f"tags must map names to values, such as {{team: vision}}: {tags!r}.")
         if "://" in str(save_dir):
             raise ValueError("save_dir must be a local folder. Name the store in tracking_uri.")
         if experiment_name in (None, ""):
@@ -85,11 +87,12 @@ class MLflowLogger(ResumableLogger):
         self._run_name = None if run_name is None else redact_text(str(run_name))
         self.tags = dict(tags or {})
         self._save_dir = os.path.abspath(os.path.expanduser(save_dir or "mlruns"))
-        self._log_model = log_model
+        self._log_model = keeps if keeps == "all" else keeps == "true"
         self._key_prefix = f"{prefix}{self.LOGGER_JOIN_CHAR}" if prefix else ""
         self._artifact_location = artifact_location and uris.absolute(str(artifact_location))
-        self._synchronous = bool(synchronous)
-        self._offline, self._timeout = offline, float(timeout)
+        self._synchronous = naming.flag("synchronous", synchronous)
+        self._offline = naming.flag("offline", offline)
+        self._timeout = float(naming.number("timeout", timeout, 0))
         self._courier: Courier | None = None
         self._continues: Origin | None = None
         self._outbox = Outbox()

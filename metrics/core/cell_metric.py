@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from typing_extensions import Self, dataclass_transform
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.metric import Direction, Metric
 from lightmeter.metrics.maths import defined_where, mean_of_defined
 from lightmeter.metrics.reading.batch import given

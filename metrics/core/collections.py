@@ -4,7 +4,7 @@ import sys
 from collections.abc import ItemsView, Iterable, Iterator
 from typing import Any
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.core.head import Member
 from lightmeter.metrics.core.metric import Direction, Measure, Metric
 from lightmeter.metrics.core.registry import MetricRegistry

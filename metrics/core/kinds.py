@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.core.collections import MetricStack
 from lightmeter.metrics.core.registry import MetricRegistry
 
@@ -46,6 +46,10 @@ def stack_of(
 
     def chosen(name: str, own: Mapping[str, Any]) -> Any:
         full_name = prefix + name if prefix + name in MetricRegistry else name
+        if full_name not in MetricRegistry:
+            short = [known[len(prefix) :] for known in MetricRegistry if known.startswith(prefix)]
+            hint = naming.suggestion(name, short) + ("" if kind else " Short names need a `kind`.")
+            raise KeyError(f"There is no metric {name!r}. {hint}")
         taken = naming.option_names(MetricRegistry[full_name])
         inherited = {k: v for k, v in shared.items() if taken is None or k in taken}
         metric = MetricRegistry.create(full_name, **{**inherited, **own})

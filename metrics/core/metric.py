@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, get_origin
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.core.head import Member
 from lightmeter.metrics.core.plan import Plan
 from lightmeter.metrics.reading.batch import Batch, given

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from lightmeter.metrics import arrays
 from lightmeter.metrics.core.head import Head, Member, Path, States, Summaries
-from lightmeter.metrics.core.naming import suggestion
 from lightmeter.metrics.core.tensordict import TensorDict
 from lightmeter.metrics.reading.batch import CELL_KEYWORDS, Batch
+from lightmeter.naming import suggestion
 
 
 class Plan:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.core.metric import Metric
 
 MetricClass = TypeVar("MetricClass", bound=type[Metric])

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.cell_metric import MetricLoss
 from lightmeter.metrics.core.head import States, Summaries
 from lightmeter.metrics.cost.cuts import Cuts, cuts_of_cells

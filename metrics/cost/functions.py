@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.base import BaseMetric
 from lightmeter.metrics.cost.cuts import Cut, Cuts

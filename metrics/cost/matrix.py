@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 from typing_extensions import Self
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.parsing import Expression
 from lightmeter.metrics.cost.algebra.terms import terms_of

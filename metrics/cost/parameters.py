@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.formula import Formula, Value, Values
 from lightmeter.metrics.reading.batch import CELL_KEYWORDS

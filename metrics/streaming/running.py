@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.collections import as_measure
 from lightmeter.metrics.core.head import Path, States, Summaries
 from lightmeter.metrics.core.metric import Metric

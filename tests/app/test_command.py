@@ -91,6 +91,16 @@ def test_ddp_works_for_one_job_and_stops_a_sweep_at_once():
     assert "#1" not in output
 
 
+def test_a_sweep_works_under_ddp_spawn():
+    spawn = ["experiment=screening", "trainer.strategy=ddp_spawn", "trainer.devices=2", *SMALL]
+    output = commands.run(
+        *with_train("-m", "seed=1,2", *spawn, "logger=lightmeter/tensorboard", "test=no")
+    )
+    assert output.count("the best by val/savings") == 2
+    for run in ("version_0", "version_1"):
+        assert curve(f"logs/tensorboard/screening/{run}", "val/support") == [(1, 114)]
+
+
 def test_your_own_module_in_the_working_folder():
     Path("mine.py").write_text(
         "from tests.callbacks.toys import Echo, loader, rows\n"

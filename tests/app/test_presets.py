@@ -4,6 +4,7 @@ import pytest
 import sklearn.metrics as sk
 import torch
 from hydra.utils import instantiate
+from omegaconf.errors import MissingMandatoryValue
 from pytest import approx
 
 from lightmeter.app.train import train
@@ -60,6 +61,22 @@ def test_each_preset_reads_logits_and_masks_padding(
     assert run.callback_metrics[f"val/{key}"] == approx(want, abs=1e-6)
     run.save_checkpoint("hydra.ckpt")
     assert torch.load("hydra.ckpt", weights_only=True)["callbacks"][callbacks.metrics.state_key]
+
+
+@pytest.mark.parametrize(
+    ("preset", "key"), [("multitask", "tasks"), ("multihead", "kind"), ("cost", "matrix")]
+)
+def test_a_preset_asks_for_what_it_cannot_know(config, preset, key):
+    with pytest.raises(MissingMandatoryValue, match=key):
+        instantiate(config(f"callbacks=lightmeter/{preset}").callbacks)
+
+
+@pytest.mark.parametrize(
+    ("slip", "right"), [("+ckpt_pth=a", "ckpt_path"), ("+trainer.max_epoch=1", "max_epochs")]
+)
+def test_a_misspelt_key_of_the_app_is_refused(config, slip, right):
+    with pytest.raises(TypeError, match=f"Did you mean '{right}'"):
+        train(config("experiment=digits", slip))
 
 
 def test_a_users_list_replaces_the_defaults(config):

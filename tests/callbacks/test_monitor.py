@@ -260,6 +260,28 @@ def test_a_step_that_never_returns_anything_is_an_error_unless_left_out():
     assert trainer(monitor(stages="train")).validate(Echo(lambda *_: None), loader(VAL)) == [{}]
 
 
+@pytest.mark.parametrize("classes", [{"c": 2, "a": 0, "b": 1}, {2: "c", 0: "a", 1: "b"}, "a, b, c"])
+def test_class_names_follow_their_numbers(classes):
+    assert monitor(classes=classes).gauge.classes == {(): ("a", "b", "c")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "metric", "squash"),
+    [("binary", "f1", lambda x: x[:, 0].sigmoid()), ("multiclass", "ece", lambda x: x.softmax(1))],
+)
+def test_probabilities_that_are_declared_as_logits_are_pointed_out(kind, metric, squash, recwarn):
+    def validate(change):
+        model = Echo(
+            lambda model, o, *_: {"preds": change(o["preds"]), "targets": o["targets"] % 2}
+        )
+        watch = MetricMonitor(metric, kind=kind, options={"from_logits": True})
+        trainer(watch).validate(model, loader(VAL))
+        return sum("look like probabilities" in str(each.message) for each in recwarn)
+
+    assert validate(lambda x: squash(x).logit()) == 0
+    assert validate(squash) == 1
+
+
 def test_a_near_miss_among_the_outputs_is_pointed_out():
     model = Echo(lambda model, outputs, *_: outputs | {"sample_weights": 1, "images": 2})
     with pytest.warns(UserWarning, match="'sample_weights'.*Did you mean 'sample_weight'"):
@@ -276,6 +298,13 @@ def test_a_near_miss_among_the_outputs_is_pointed_out():
         ({"metrics": {"loss": "mse"}}, ValueError, "another name"),
         ({"kind": "binary", "classes": [False, "yes"]}, ValueError, "Put quotes around"),
         ({"kind": "binary", "extras": {"masks": "batch.2"}}, TypeError, "Did you mean 'mask'"),
+        ({"kind": "binary", "classes": [1, 2]}, ValueError, "Put quotes around"),
+        ({"kind": "binary", "classes": {"a": 1, "b": 2}}, ValueError, "numbers from 0"),
+        ({"kind": "multiclass", "options": {"threshold": 0.3}}, ValueError, "None of the chosen"),
+        ({"kind": "multiclass", "metrics": "acc"}, KeyError, "Did you mean.*'accuracy'"),
+        ({"kind": "binary", "prog_bar": "val/acuracy"}, ValueError, "Did you mean 'val/accuracy'"),
+        ({"kind": "binary", "scaled_stages": "trian"}, ValueError, "Did you mean 'train'"),
+        ({"kind": "multiclass", "target_mean": 3}, ValueError, "scores labels"),
         ({"kind": {"a": "binary"}, "classes": {"b": 2}}, TypeError, "no option 'b'"),
     ],
 )

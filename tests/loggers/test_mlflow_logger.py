@@ -233,3 +233,10 @@ def test_other_ranks_write_nothing(make_logger, monkeypatch):
         logger.finalize("failed")
         assert logger.version is not None
     assert list(Path().iterdir()) == []
+
+
+def test_flags_that_arrive_as_text(make_logger, client, experiment):
+    logger = make_logger(offline="false", log_model="All", timeout="1e1")
+    logger.log_metrics({"value": 1.0}, 0)
+    logger.finalize("success")
+    assert len(runs_in(client, experiment)) == 1

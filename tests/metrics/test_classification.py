@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch import tensor
 
 from lightmeter import metrics as m
+from lightmeter import naming
 from lightmeter.metrics import MetricStack, Running, arrays
-from lightmeter.metrics.core import naming
 from tests.metrics.oracles import BUILT_IN, answer, assert_same, build, sample
 
 
@@ -146,6 +146,7 @@ def test_a_wrong_shape_raises_at_once(metric, inputs, targets, message):
         (m.CategoricalAccuracy(), [[0.1, 0.9]], [2], "past the last class"),
         (m.CategoricalF1(), [[0.1, 0.9]], [-100], r"mask_target=\[-1, -100\]"),
         (m.CategoricalF1(num_classes=2), [2], [1], "Check num_classes"),
+        (m.SID(), [[-0.1, 0.9]], [[0.5, 0.5]], "spectra are negative"),
         (m.Perplexity(), [[-0.1, 0.9]], [1], "set from_logits=True"),
     ],
 )

@@ -6,5 +6,6 @@ defaults:
 
 metrics:
   options:
-    from_logits: true
+    from_logits: true # false for probabilities
+    tasks: null
     mask_target: [-1, -100]

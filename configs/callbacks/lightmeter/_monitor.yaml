@@ -2,10 +2,9 @@
 # What all presets share. Every option is listed, so that an override needs no `+`.
 metrics:
   _target_: lightmeter.callbacks.MetricMonitor
-  kind: null
+  kind: ???
   metrics: null # the kind's defaults; a list replaces them
   options:
-    tasks: null
     task_weights: null
   preds: preds
   targets: targets

@@ -7,4 +7,4 @@ defaults:
 metrics:
   kind: binary
   options:
-    threshold: 0.5
+    threshold: null # 0.5

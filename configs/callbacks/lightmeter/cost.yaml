@@ -7,5 +7,5 @@ defaults:
 metrics:
   kind: cost
   options:
-    threshold: 0.5
+    threshold: null # 0.5
     matrix: ??? # such as {fp_cost: 1, fn_cost: 20}

@@ -6,3 +6,5 @@ defaults:
 
 metrics:
   kind: regression
+  options:
+    tasks: null

@@ -6,3 +6,5 @@ defaults:
 
 metrics:
   kind: spectral
+  options:
+    tasks: null

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 
 Expression: TypeAlias = Any  # sympy.Basic
 

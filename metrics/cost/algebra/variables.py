@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy
 
+from lightmeter import naming
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.distributions import CLOSED_FORMS, Distribution, inverted
 from lightmeter.metrics.cost.algebra.formula import Formula, Values

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightmeter.metrics.core import naming
+from lightmeter import naming
 from lightmeter.metrics.cost.strategies.base import Strategy
 from lightmeter.metrics.cost.strategies.empirical import AUEPC, EmpiricalMaxProfit, EmpiricalMinCost
 from lightmeter.metrics.cost.strategies.expected import Cost, DecisionCost, LogCost, Profit, Savings

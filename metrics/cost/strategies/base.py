@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from lightmeter import naming
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.pricing import Pricing

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.cuts import ROUNDING, Cuts, by_lane
 from lightmeter.metrics.cost.gathering import Priced

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
-from lightmeter.metrics.core import naming
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.gathering import Priced, count_unless

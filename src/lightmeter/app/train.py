@@ -1,5 +1,7 @@
 """Builds everything from the config, then fits and tests."""
 
+import difflib
+import inspect
 import os
 import sys
 from typing import Any
@@ -11,9 +13,22 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
+from lightmeter import naming
 from lightmeter.app import summary
 from lightmeter.callbacks import BestMetrics
 from lightmeter.callbacks.recorder.recorder import refuse_sweep_under_ddp
+
+_KEYS = (
+    "experiment_name",
+    "seed",
+    "ckpt_path",
+    "test",
+    "model",
+    "data",
+    "trainer",
+    "callbacks",
+    "logger",
+)
 
 
 def main() -> None:
@@ -37,6 +52,8 @@ def train(config: DictConfig) -> float | None:
             "Choose what to train: an example (experiment=digits), or your own LightningModule "
             "(model._target_=my_package.Model). See `lightmeter train --help`."
         )
+    _refuse_near_misses(config)
+    wants_test = naming.flag("test", config.test)
     seed_everything(config.seed, workers=True, verbose=False)
     model: LightningModule = instantiate(config.model, _convert_="all")
     data = instantiate(config.data, _convert_="all") if config.data._target_ else None
@@ -50,14 +67,28 @@ def train(config: DictConfig) -> float | None:
     refuse_sweep_under_ddp(trainer)
     trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path)
     values = dict(trainer.callback_metrics)
-    objective = trainer.callback_metrics.get(f"best/{best.monitor}") if best else None
-    if config.test and is_overridden("test_step", model):
+    if best:  # Spawned ranks hand back their `callback_metrics`, but not their callbacks.
+        best.values = {
+            key: float(value) for key, value in values.items() if key.startswith("best/")
+        }
+    has_test_data = any(is_overridden("test_dataloader", each) for each in (model, data))
+    if wants_test and has_test_data and is_overridden("test_step", model):
         weights = keeper.best_model_path if keeper else None
         trainer.test(model, datamodule=data, ckpt_path=weights or None, verbose=False)
         values.update(trainer.callback_metrics)
     if trainer.is_global_zero:
         summary.show(trainer, {key: float(value) for key, value in values.items()})
-    return None if objective is None else float(objective)
+    return best.score if best else None
+
+
+def _refuse_near_misses(config: DictConfig) -> None:
+    """A config may hold keys of its own, but not one that looks like a slip for ours."""
+    for key in map(str, config):
+        if key not in _KEYS and difflib.get_close_matches(key.lower(), _KEYS, cutoff=0.8):
+            naming.refuse_unknown("lightmeter train", [key], _KEYS)
+    if config.trainer._target_ == "lightning.pytorch.Trainer":
+        known = ["_target_", *inspect.signature(Trainer).parameters]
+        naming.refuse_unknown("Trainer", map(str, config.trainer), known)
 
 
 def _keep_best_weights(best: BestMetrics, callbacks: list[Any]) -> ModelCheckpoint:

@@ -31,4 +31,18 @@ hydra:
   job:
     chdir: false
   help:
-    app_name: lightmeter train
+    template: |
+      lightmeter train: fit, test and print the results.
+
+        lightmeter train experiment=digits trainer.max_epochs=3
+        lightmeter train -m experiment=digits model.lr=0.001,0.01
+        lightmeter train model._target_=mine.Model data._target_=mine.Data callbacks=lightmeter/binary
+
+      experiment=            digits, multitask, screening, language
+      callbacks=lightmeter/  binary, multiclass, multilabel, regression, multitask, spectral, cost,
+                             multihead; and in a list with one of those: best, threshold, report, recorder
+      logger=lightmeter/     mlflow, tensorboard, both; '~logger' for none
+
+      Override any key below, or add one with +key=value. --hydra-help lists Hydra's own flags.
+
+      $CONFIG

@@ -1,10 +1,10 @@
-"""Names as users type them."""
+"""Names and options as users type them."""
 
 import difflib
 import inspect
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from typing_extensions import Self
@@ -24,7 +24,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choices, or all of them if none is near."""
     by_folded = {folded(choice): choice for choice in choices}
     near = difflib.get_close_matches(folded(word), by_folded, n=3)
-    near += [name for name in by_folded if name.endswith(folded(word)) and name not in near][:3]
+    near += sorted(
+        (name for name in by_folded if folded(word) in name and name not in near), key=len
+    )[:3]
     if near:
         return f"Did you mean {' or '.join(repr(by_folded[name]) for name in near)}?"
     return f"Choose from: {', '.join(by_folded.values())}."
@@ -95,21 +97,37 @@ def as_list(value: Any) -> list[Any]:
 
 
 def labels(option: str, value: Any) -> tuple[str, ...]:
-    """Distinct names for classes, tasks or groups. A count names them by number."""
+    """Distinct names for classes, tasks or groups, in the order of their numbers.
+
+    A count names them by number. A mapping goes from numbers to names, or from names to numbers.
+    """
     if isinstance(value, int) and not isinstance(value, bool):
         value = range(value)
+    elif isinstance(value, Mapping):
+        value = _in_order(option, value)
     items = (
         [part.strip() for part in value.split(",")] if isinstance(value, str) else as_list(value)
     )
-    if any(item is None or isinstance(item, bool) for item in items):
+    names = tuple(map(str, items))
+    if any(not isinstance(item, str) and names[at] != str(at) for at, item in enumerate(items)):
         raise ValueError(
-            f"{option} has {items}, where YAML read a name such as no, on or null as a value. "
-            "Put quotes around the names."
+            f"{option} has {items}, but names must be text. YAML reads no, on, null, 01 and 1.10 "
+            "as values, and so changes them. Put quotes around the names."
         )
-    names = tuple(str(item) for item in items)
     if not names or len(set(names)) < len(names):
         raise ValueError(f"{option} needs one or more distinct names, or their count: {value!r}.")
     return names
+
+
+def _in_order(option: str, mapping: Mapping[Any, Any]) -> list[Any]:
+    numbers = [str(number) for number in range(len(mapping))]
+    for by_number in (
+        {str(k): v for k, v in mapping.items()},
+        {str(v): k for k, v in mapping.items()},
+    ):
+        if by_number.keys() == set(numbers):
+            return [by_number[number] for number in numbers]
+    raise ValueError(f"{option} must be a list of names, or pair them with the numbers from 0.")
 
 
 def ignored_labels(value: Any) -> int | tuple[int, ...]:
