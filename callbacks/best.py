@@ -1,6 +1,7 @@
 """Every value as of the best epoch."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from lightmeter.callbacks.monitor import publisher
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
 from lightmeter.callbacks.monitor.monitor import MetricMonitor
+from lightmeter.callbacks.monitor.publisher import AfterHook
 from lightmeter.metrics import Direction
 
 STATE_VERSION = 1
@@ -29,14 +31,19 @@ class BestMetrics(Listener):
         self.mode = None if mode is None else naming.one_of("mode", mode, ("min", "max"))
         self.values: dict[str, float] = {}
         self.results: list[Results] = []  # the best epoch's, if it was in this process
-        self._stage = "val"
+        self._stage: str | None = None  # the one whose end brings a new value
         self._judged: tuple[int, int] | None = None  # when, so that several monitors count once
-        self._is_improvement = False
+        self._is_improvement = self._has_validated = False
 
     @property
     def score(self) -> float | None:
         """The best value of `monitor` so far."""
         return self.values.get(f"best/{self.monitor}")
+
+    @property
+    def judges_training(self) -> bool:
+        """Whether the best epoch is chosen by a training key."""
+        return self._stage == "train"
 
     def mode_among(self, callbacks: Iterable[Callback]) -> str:
         """Whether "min" or "max" is best, by the monitors among these callbacks."""
@@ -44,7 +51,7 @@ class BestMetrics(Listener):
         key = next(filter(None, keys), None)
         if key and (key.is_step or key.stage == "test"):
             raise ValueError(f"BestMetrics needs a val or train epoch key, not {self.monitor!r}.")
-        self._stage = key.stage if key else "val"
+        self._stage = key.stage if key else None
         own = key.direction.value if key and key.direction else None
         if self.mode and own and self.mode != own:
             raise ValueError(
@@ -62,7 +69,7 @@ class BestMetrics(Listener):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Find the direction. A new `fit` has no best, unless its checkpoint brings one."""
         self._direction = Direction(self.mode_among(callbacks_of(trainer)))
-        self._judged = None
+        self._judged, self._has_validated = None, False
         if stage == TrainerFn.FITTING and not trainer.global_step:
             self.values, self.results = {}, []
 
@@ -73,21 +80,33 @@ class BestMetrics(Listener):
     def on_results(
         self, trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]
     ) -> None:
-        """Judge the epoch."""
+        """Judge a validation."""
         self.judge(trainer, results[0].stage)
 
-    def judge(self, trainer: Trainer, stage: str) -> bool:
-        """Whether the stage that just ended is the best so far. Asking again changes nothing."""
-        if trainer.state.fn != TrainerFn.FITTING:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Judge a training key, once the module has had its say."""
+
+        def judge() -> None:
+            self.judge(trainer, "train end")
+            may_come = trainer.enable_validation and not self._has_validated
+            if self.monitor not in trainer.callback_metrics and not may_come:
+                hint = naming.suggestion(self.monitor, trainer.callback_metrics)
+                raise ValueError(f"BestMetrics finds no value of {self.monitor!r}. {hint}")
+
+        AfterHook(pl_module, "on_train_epoch_end", judge)
+
+    def judge(self, trainer: Trainer, moment: str) -> bool:
+        """Whether what just ended is the best so far. Asking again changes nothing."""
+        stage = {"val": "val", "train end": "train"}.get(moment)
+        if trainer.state.fn != TrainerFn.FITTING or stage is None:
             return False
+        self._has_validated |= stage == "val"
         now = trainer.current_epoch, trainer.fit_loop.total_batch_idx
-        if stage != self._stage or now == self._judged:
+        if now == self._judged or self.monitor not in trainer.callback_metrics:
             return now == self._judged and self._is_improvement
-        if self.monitor not in trainer.callback_metrics:
-            if stage == "train":  # It is a later monitor's.
-                return False
-            hint = naming.suggestion(self.monitor, trainer.callback_metrics)
-            raise ValueError(f"BestMetrics finds no value of {self.monitor!r}. {hint}")
+        self._stage = self._stage or stage  # A key of the module's shows its stage by appearing.
+        if stage != self._stage:
+            return False
         value, best = float(trainer.callback_metrics[self.monitor]), self.score
         sign = 1 if self._direction is Direction.MAXIMIZE else -1
         self._judged = now
@@ -98,7 +117,8 @@ class BestMetrics(Listener):
             self._keep(trainer)
         # At every epoch: MLflow's run table shows the highest step, even one from before a resume.
         by_epoch = any(each.by_epoch for each in monitors_in(self, callbacks_of(trainer)))
-        step = trainer.current_epoch if by_epoch else steps.logger_step(trainer)
+        step = max(steps.logger_step(trainer) - (stage == "train"), 0)
+        step = trainer.current_epoch if by_epoch else step
         publisher.write(trainer, dict(self.values), step)
         trainer.callback_metrics.update(publisher.as_tensors(self.values))
         return self._is_improvement
@@ -113,12 +133,13 @@ class BestMetrics(Listener):
             if each.epoch == trainer.current_epoch
         ]
         fresh = {key for each in self.results for key in each.headlines} | {self.monitor}
-        fresh -= {key for m in monitors for key in m.publisher.theirs if key != self.monitor}
+        if self._stage == "val":
+            fresh -= {key for m in monitors for key in m.publisher.theirs} - {self.monitor}
         # Of the module's own values, only those of validation are known to be this epoch's.
         self.values = {"best/epoch": float(trainer.current_epoch)} | {
             f"best/{key}": float(value)
             for key, value in trainer.callback_metrics.items()
-            if key in fresh or (self._stage == "val" and key.startswith("val"))
+            if key in fresh or (self._stage == "val" and re.match("val(id|idation)?[/_]", key))
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -135,8 +156,11 @@ class BestMetrics(Listener):
 
 
 def is_improvement(trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]) -> bool:
-    """Whether these results are the best so far by the trainer's `BestMetrics`, if it has one."""
+    """Whether these results are the best so far by the trainer's `BestMetrics`.
+
+    Without one that judges validation, the latest count as the best.
+    """
     judges = [each for each in callbacks_of(trainer) if isinstance(each, BestMetrics)]
     if not judges or trainer.state.fn != TrainerFn.FITTING:
         return True
-    return judges[0].judge(trainer, results[0].stage)
+    return judges[0].judge(trainer, results[0].stage) or judges[0].judges_training

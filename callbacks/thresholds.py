@@ -1,5 +1,6 @@
 """Choosing a cut-off on validation data, and applying it to the test."""
 
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from lightmeter.callbacks.monitor.monitor import MetricMonitor
 from lightmeter.metrics.binary import BinaryMetric, DecisionMetric
 from lightmeter.metrics.core.head import Member, Path
 from lightmeter.metrics.core.probe import Probe
+from lightmeter.metrics.statistics.counts import ExactThreshold
 from lightmeter.metrics.tuning import Objective, is_priced
 
 STATE_VERSION = 1
@@ -47,7 +49,7 @@ class ThresholdTuner(Listener):
         self.heads = None if heads is None else naming.labels("heads", heads)
         self.dataloader = None if dataloader is None else str(dataloader)
         # By the monitor's prefix and the head's name: the probability above which a row is
-        # positive, for each task.
+        # positive, for each task. Empty once training has moved on from the validated weights.
         self.thresholds: dict[str, list[float]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -116,20 +118,34 @@ class ThresholdTuner(Listener):
             name, shown = monitor.gauge.prefix + "/".join(route), results
             if results[0].stage == "val":
                 shown = [self._chosen(results)]
-                _, summaries = shown[0].meter.metrics.summaries(*route, _PROBE)
-                picked = self.objective.thresholds(template, *summaries) if summaries else np.nan
-                own = getattr(template, "threshold", 0.5)  # where there is nothing to tune on
-                self.thresholds[name] = np.where(np.isnan(picked), own, picked).reshape(-1).tolist()
+                self.thresholds[name] = self._tune(shown[0], route, template)
+                vars(self).pop("on_train_batch_end", None)
             for each in shown if name in self.thresholds else ():
                 key, cuts = (
                     each.stem + "/".join([*route, "tuned", "threshold"]),
                     self.thresholds[name],
                 )
                 if len(cuts) == 1:
-                    each.breakdowns[key] = cuts[0]
+                    each.breakdowns[key] = float(cuts[0])
                 else:
                     tasks = zip(template.task_names, cuts, strict=True)
-                    each.breakdowns.update({f"{key}_by_task/{task}": cut for task, cut in tasks})
+                    each.breakdowns.update(
+                        {f"{key}_by_task/{task}": float(cut) for task, cut in tasks}
+                    )
+
+    def _tune(self, results: Results, route: Path, template: BinaryMetric) -> list[float]:
+        _, summaries = results.meter.metrics.summaries(*route, _PROBE)
+        own = np.broadcast_to(getattr(template, "threshold", 0.5), len(template.task_names) or 1)
+        cuts = self.objective.cuts(*summaries) if summaries else [math.nan] * len(own)
+        return [
+            default if math.isnan(cut) else ExactThreshold.at(cut, template.from_logits)
+            for cut, default in zip(cuts, own.tolist(), strict=True)
+        ]
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """The thresholds were for the weights before this batch."""
+        self.thresholds = {}
+        self.skip_hooks(ThresholdTuner, "on_train_batch_end")
 
     def _chosen(self, results: Sequence[Results]) -> Results:
         by_name = {each.loader: each for each in results}
@@ -138,8 +154,12 @@ class ThresholdTuner(Listener):
         raise ValueError(f"Tell ThresholdTuner which `dataloader` to tune on: {list(by_name)}.")
 
     def state_dict(self) -> dict[str, Any]:
-        """The thresholds of the latest validation."""
-        return {"version": STATE_VERSION, "thresholds": dict(self.thresholds)}
+        """Each threshold as a probability, and as a score if it was tuned."""
+        stored = {
+            name: [[float(each), getattr(each, "score", None)] for each in thresholds]
+            for name, thresholds in self.thresholds.items()
+        }
+        return {"version": STATE_VERSION, "thresholds": stored}
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -150,4 +170,8 @@ class ThresholdTuner(Listener):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the checkpoint's thresholds."""
         self.check_version(state_dict, STATE_VERSION)
-        self.thresholds = dict(state_dict["thresholds"])
+        vars(self).pop("on_train_batch_end", None)
+        self.thresholds = {
+            name: [p if score is None else ExactThreshold(p, score) for p, score in pairs]
+            for name, pairs in state_dict["thresholds"].items()
+        }

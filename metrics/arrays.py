@@ -6,6 +6,7 @@ wanted. The `known_*` checks open shortcuts on the CPU; on a tensor they answer 
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -132,15 +133,9 @@ def known_within(array: Array, low: float, high: float) -> bool:
     return bool(least >= low and most <= high)
 
 
-def known_without_nan(array: Array) -> bool:
-    """Whether the array is known to hold no NaN."""
-    if not is_floating(array):
-        return True
-    if isinstance(array, Tensor):
-        return False
-    if array.size >= _LARGE:
-        return not math.isnan(extremes(array)[0])
-    return not array.size or not math.isnan(array.item(array.argmin()))
+def known_finite(array: Array) -> bool:
+    """Whether the array is known to hold no NaN and no infinity."""
+    return not is_floating(array) or known_within(array, -sys.float_info.max, sys.float_info.max)
 
 
 def extremes(array: Array) -> tuple[float, float]:

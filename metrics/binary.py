@@ -14,6 +14,7 @@ from lightmeter.metrics.maths import ratio, root
 from lightmeter.metrics.outcomes import Beta, Smoothed
 from lightmeter.metrics.reading.readers import BinaryReader
 from lightmeter.metrics.statistics import BinaryCounts, Counts, Statistic
+from lightmeter.metrics.statistics.counts import thresholds
 
 
 @options
@@ -54,12 +55,12 @@ class DecisionMetric(BinaryMetric):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(threshold=naming.thresholds(self.threshold))
+        self._set(threshold=thresholds(self.threshold))
         if isinstance(self.threshold, tuple) and len(self.threshold) != len(self.task_names):
             raise ValueError(f"{len(self.threshold)} thresholds need as many tasks: {self.tasks}.")
 
     def statistic(self) -> Statistic:
-        return BinaryCounts(self.reader, naming.thresholds(self.threshold), self.from_logits)
+        return BinaryCounts(self.reader, thresholds(self.threshold), self.from_logits)
 
 
 class SoftMetric(BinaryMetric):

@@ -12,7 +12,6 @@ from lightmeter.metrics import arrays
 from lightmeter.metrics.binary import BinaryMetric
 from lightmeter.metrics.cost import CostMetric, DecisionCost, EmpiricalMaxProfit
 from lightmeter.metrics.cost.cuts import ROUNDING, Cuts, by_lane
-from lightmeter.metrics.maths import sigmoid
 from lightmeter.metrics.statistics import KeptScores, State, Statistic
 
 
@@ -64,24 +63,22 @@ class Objective:
         assert isinstance(template, CostMetric)
         return template.rebuilt(strategy=lambda _: DecisionCost(threshold))
 
-    def thresholds(self, template: BinaryMetric, census: State, summary: Any) -> Any:
-        """Per task, a probability midway between two scores; NaN if there is none to prefer."""
+    def cuts(self, census: State, summary: Any) -> list[float]:
+        """Per task, the point midway between two scores; NaN if there is none to prefer."""
         lanes = [lane.cuts for lane in summary.lanes] if self.name == "cost" else summary
         with arrays.quietly():
-            found = [self._threshold(cuts, template.from_logits) for cuts in lanes]
-        return np.where(census.get("nans", 0), math.nan, found)
+            found = np.where(census.get("nans", 0), math.nan, list(map(self._cut, lanes)))
+        return list(map(float, found))
 
-    def _threshold(self, cuts: Cuts, from_logits: bool) -> float:
+    def _cut(self, cuts: Cuts) -> float:
         if len(cuts.gain) == 1 or (self.name != "cost" and not cuts.gain[-1]):
             return math.nan
         at = self._best(cuts)
         if at in (0, len(cuts.gain) - 1):  # nobody, or everybody
-            return 0.0 if at else 1.0
+            return -math.inf if at else math.inf
         above, below = map(float, cuts.threshold[at : at + 2])
         midway = (above + below) / 2
-        if not np.float32(midway) < above:  # Neighbouring floats have nothing between them.
-            midway = below
-        return float(sigmoid(np.float64(midway))) if from_logits else midway
+        return midway if np.float32(midway) < above else below  # Neighbours have nothing between.
 
     def _best(self, cuts: Cuts) -> int:
         hits, flagged, least = cuts.gain, cuts.weight, self.at_least - ROUNDING

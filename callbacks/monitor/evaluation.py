@@ -1,5 +1,6 @@
 """A monitor's work during one pass of validation or testing."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -47,7 +48,7 @@ class Evaluation:
         self._is_one_stream |= loader is None
         if outputs is None and self.gauge.reader.paths_into_outputs:
             return
-        if self._is_shared and padding.is_only_padding(self._in_order[loader or 0], batch_idx):
+        if self._is_shared and padding.is_only_padding(self._read_with(loader), batch_idx):
             return
         step = self.gauge.read(self.stage, outputs, batch)
         self.meters[loader or 0].update(step)
@@ -57,11 +58,16 @@ class Evaluation:
         if self._bootstraps and step.preds is not None and step.targets is not None:
             self._bootstraps[loader or 0].update(step.preds, step.targets, **step.extras)
 
-    def close(self, trainer: Trainer, ranks: Ranks) -> list[Results]:
+    def _read_with(self, loader: int | None) -> list[Any]:
+        return self._in_order if loader is None else [self._in_order[loader]]
+
+    def close(self, trainer: Trainer, ranks: Ranks, had_results: bool) -> list[Results]:
         """The results of all ranks. A sanity check has none, but its wrong values raise."""
         meters = ranks.gather(self.meters)
-        if all(meter.is_empty for meter in meters):
-            raise self.gauge.nothing_returned(self.stage)
+        if not had_results and all(meter.is_empty for meter in meters):
+            if not trainer.sanity_checking:
+                raise self.gauge.nothing_returned(self.stage)
+            warnings.warn(str(self.gauge.nothing_returned(self.stage)), stacklevel=1)
         if trainer.sanity_checking:
             for meter in meters:
                 meter.metrics.values()

@@ -15,7 +15,7 @@ from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import callbacks_of, listeners
 from lightmeter.callbacks.monitor.meters import Ranks
-from lightmeter.callbacks.monitor.publisher import Publisher, after_module_hook
+from lightmeter.callbacks.monitor.publisher import AfterHook, Publisher
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
@@ -144,6 +144,7 @@ class MetricMonitor(LightCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the module and the strategy as they were."""
         self.gauge.reader.detach()
+        AfterHook.cancel_all(pl_module)
         padding.stop_unpadding(trainer)
         self._evaluation = None
 
@@ -188,6 +189,7 @@ class MetricMonitor(LightCallback):
         if self._is_starting:
             self._after_first_batch(trainer)
         if "train" in self.stages:
+            batch_idx = trainer.fit_loop.batch_idx  # A step that takes several batches is one.
             self._training.take(
                 trainer, pl_module.automatic_optimization, outputs, batch, batch_idx
             )
@@ -209,9 +211,7 @@ class MetricMonitor(LightCallback):
         if self._is_starting and self._is_judged:
             pairings.excuse_repeated_check(trainer, self.publisher.latest)
         self._is_judged = True
-        after_module_hook(
-            pl_module, "on_train_epoch_end", lambda: self._training.write_epochs(trainer)
-        )
+        AfterHook(pl_module, "on_train_epoch_end", lambda: self._training.write_epochs(trainer))
 
     def _close_training(self, trainer: Trainer, step: int, is_over: bool) -> None:
         if results := self._training.close_epoch(trainer, step, is_over):
@@ -246,7 +246,9 @@ class MetricMonitor(LightCallback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Publish the pass."""
         current, self._evaluation = self._evaluation, None
-        if current is None or not (results := current.close(trainer, self._ranks)):
+        if current is None:
+            return
+        if not (results := current.close(trainer, self._ranks, current.stage in self.results)):
             return
         # In `fit` the publisher remembers; `validate` and `test` leave no trace on it.
         poster = self.publisher if trainer.state.fn == TrainerFn.FITTING else Publisher(self._shown)
@@ -259,7 +261,7 @@ class MetricMonitor(LightCallback):
             evaluation.write(trainer, poster, results, self.by_epoch)
 
         hook = "on_test_epoch_end" if current.stage == "test" else "on_validation_epoch_end"
-        after_module_hook(pl_module, hook, finish)
+        AfterHook(pl_module, hook, finish)
 
     on_test_start = on_validation_start
     on_test_batch_end = on_validation_batch_end
@@ -284,7 +286,6 @@ class MetricMonitor(LightCallback):
             "version": STATE_VERSION,
             "training": self._training.state_dict(),
             "latest": dict(self.publisher.latest),
-            "their_keys": sorted(self.publisher.theirs),
             "is_judged": self._is_judged,
         }
 
@@ -293,5 +294,4 @@ class MetricMonitor(LightCallback):
         self.check_version(state_dict, STATE_VERSION)
         self._training.load_state_dict(state_dict["training"])
         self.publisher.latest = dict(state_dict["latest"])
-        self.publisher.theirs = set(state_dict["their_keys"])
         self._is_judged = state_dict["is_judged"]

@@ -4,10 +4,13 @@ Masking such a row would fix metrics, but not a batch's mean loss, nor rows flat
 """
 
 import copy
+import math
+import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, cast
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -73,8 +76,23 @@ def stop_unpadding(trainer: Trainer) -> None:
         del vars(trainer.strategy)["process_dataloader"]
 
 
-def is_only_padding(loader: Any, batch_idx: int) -> bool:
-    """Whether a batch of this loader holds nothing but a repeated row."""
+def is_only_padding(loaders: Sequence[Any], batch_idx: int) -> bool:
+    """Whether a batch, of loaders that are read side by side, holds nothing but repeated rows."""
+    lone = [_is_lone_repeat(loader, batch_idx) for loader in loaders]
+    if not any(lone):
+        return False
+    ended = [(sized_len(loader) or math.inf) <= batch_idx for loader in loaders]
+    if all(map(max, lone, ended)):
+        return True
+    warnings.warn(
+        "A row that the distributed sampler repeats is counted twice: it shares a batch with "
+        "another loader's rows. Read the loaders in sequence, or change the batch size.",
+        stacklevel=1,
+    )
+    return False
+
+
+def _is_lone_repeat(loader: Any, batch_idx: int) -> bool:
     batches = getattr(loader, "batch_sampler", None)
     if isinstance(batches, UnpaddedBatches):
         return batch_idx == batches.ignored

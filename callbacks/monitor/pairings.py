@@ -81,8 +81,12 @@ def _cure_for_staleness(trainer: Trainer, watcher: Any, key: Key) -> str | None:
         if watcher.save_top_k in (0, -1):  # Nothing is ranked.
             return None
         if key.is_step:
-            in_step = not steps or steps % max(logging_interval(trainer), 1) == 0
+            spacing = max(logging_interval(trainer), 1)
+            in_step = spacing == 1 or (steps and steps % spacing == 0)
             return None if in_step else "Make every_n_train_steps a multiple of log_every_n_steps."
+        cut_short = trainer.max_steps != -1 and watcher.save_top_k > 1  # The best is never beaten.
+        if cut_short and key.stage == "val" and not steps and at_epoch_end is not False:
+            return f"With max_steps, set {option}=False."
         if steps or watcher._train_time_interval:
             return (
                 "Remove its every_n_train_steps or train_time_interval. To rank every N steps, "

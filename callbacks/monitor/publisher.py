@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -62,22 +63,36 @@ def write(trainer: Trainer, values: dict[str, float], step: int) -> None:
 
 def log_as_result(module: LightningModule, values: Mapping[str, float]) -> None:
     """Log through the module: `validate` and `test` return nothing else."""
-    for key, value in values.items():
+    for key, value in as_tensors(values).items():
         # The values are global already. These two flags together start no collective, and spare
         # the warning that one is missing.
         module.log(key, value, batch_size=1, sync_dist=True, rank_zero_only=True)
 
 
-def after_module_hook(module: LightningModule, hook: str, action: Callable[[], None]) -> None:
-    """Run `action` once, after the module's own hook: callbacks go first, but it may log a key."""
-    original, was_set = getattr(module, hook), hook in vars(module)
+class AfterHook:
+    """Runs `action` once, after a hook of the module: callbacks go first, but it may log a key."""
 
-    def once() -> None:
-        if was_set:
-            setattr(module, hook, original)
-        else:
-            delattr(module, hook)
-        original()
-        action()
+    def __init__(self, module: LightningModule, hook: str, action: Callable[[], None]) -> None:
+        self._module, self._hook, self._action = module, hook, action
+        self._replaced = vars(module).get(hook)
+        vars(module)[hook] = self
 
-    setattr(module, hook, once)
+    def __call__(self) -> None:
+        self._remove()
+        getattr(self._module, self._hook)()
+        self._action()
+
+    def _remove(self) -> None:
+        del vars(self._module)[self._hook]
+        if self._replaced is not None:
+            vars(self._module)[self._hook] = self._replaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module that is made in the meantime gets the plain hook."""
+        return getattr, (self._module, self._hook)
+
+    @classmethod
+    def cancel_all(cls, module: LightningModule) -> None:
+        """Take off those that an exception kept from running."""
+        while waiting := [each for each in vars(module).values() if isinstance(each, cls)]:
+            waiting[0]._remove()

@@ -89,23 +89,16 @@ class StepReader:
             found = outputs.copy()
         else:
             found = self._find(outputs, batch, hook)
-        preds = found.pop("preds")
-        sized = targets = found.pop("targets")
+        preds, targets = found.pop("preds"), found.pop("targets")
         if self.heads:
-            if not (
-                type(preds) is dict is type(targets)
-                and preds.keys() >= self._heads <= targets.keys()
-            ):
-                preds, targets = (
-                    self._by_head("preds", preds, hook),
-                    self._by_head("targets", targets, hook),
-                )
-            for head in self.heads:
-                if (sized := targets[head]) is not None:
-                    break
+            if type(preds) is not dict or not preds.keys() >= self._heads:
+                preds = self._by_head("preds", preds, hook)
+            if type(targets) is not dict or not targets.keys() >= self._heads:
+                targets = self._by_head("targets", targets, hook)
         loss, weight = found.pop("loss", None), found.pop("batch_size", None)
         if weight is None and loss is not None:
-            weight = 1 if sized is None else count_rows(sized)
+            each = map(targets.__getitem__, self.heads) if self.heads else [targets]
+            weight = max([count_rows(own) for own in each if own is not None], default=1)
         return Step(preds, targets, found, loss, weight)
 
     def _find(self, outputs: Any, batch: Any, hook: str) -> dict[str, Any]:

@@ -71,6 +71,8 @@ class Training:
             )
             return None
         if epoch.is_empty:
+            if any(key.startswith(self.gauge.prefix + "train/") for key in self.publisher.latest):
+                return None  # Earlier batches had something, so these were merely skipped.
             raise self.gauge.nothing_returned("train")
         results = self.gauge.results(epoch, "train")
         values = self.publisher.post(trainer, results.headlines) | results.breakdowns
@@ -94,7 +96,6 @@ class Training:
         """The state, as plain data."""
         return {
             **self.meters.state_dict(),
-            "knows_their_keys": self._knows_their_keys,
             "unwritten": list(self._unwritten),
             "is_published": self._is_published,
         }
@@ -102,6 +103,5 @@ class Training:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state."""
         self.meters.load_state_dict(state)
-        self._knows_their_keys = state["knows_their_keys"]
         self._unwritten = list(state["unwritten"])
         self._is_published = state["is_published"]

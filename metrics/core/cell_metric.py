@@ -157,8 +157,9 @@ class CellMetric(Metric):
             mean = mean_of_defined(lanes, weights)
             if "nans" not in census:
                 return mean
-            nans = census["nans"].reshape(-1, tasks)
-            return defined_where((nans if weights is None else nans * weights).sum(1) == 0, mean)
+            # A task that such predictions made NaN is broken, not undefined: it is not left out.
+            odd = (census["nans"] + census["infinities"]).reshape(-1, tasks) * (lanes != lanes)
+            return defined_where((odd if weights is None else odd * weights).sum(1) == 0, mean)
 
         return arrays.map_arrays(over_tasks, values)
 
@@ -177,7 +178,7 @@ class CellMetric(Metric):
 
 
 class MetricLoss(torch.nn.Module):
-    """A metric with its gradient. A batch with no valid cell gives 0, so training goes on."""
+    """A metric with its gradient. Where it is undefined, it is 0, so training goes on."""
 
     def __init__(self, metric: CellMetric) -> None:
         super().__init__()
@@ -198,8 +199,11 @@ class MetricLoss(torch.nn.Module):
         extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
         plan.warn_of_unused(extras)
         value, (states,) = plan.call(inputs, targets, extras, differentiable=True)
-        census = states[plan.heads[0].needs[0][0]]
-        loss: Tensor = value.masked_fill(census["support"].sum() == 0, 0)
+        (head,) = plan.heads
+        census = states[head.needs[0][0]]
+        odd = [census[name].sum() for name in ("nans", "infinities") if name in census]
+        is_clean = sum(odd) + sum(count for count, _ in head.faults(states)) == 0
+        loss: Tensor = value.masked_fill(value.isnan() & is_clean, 0)
         return -loss if self.metric.direction is Direction.MAXIMIZE else loss
 
     def extra_repr(self) -> str:

@@ -100,7 +100,7 @@ class Cells:
         if arrays.is_on_host(values):
             # Multiplying by 0 is far cheaper than selecting, and right unless it meets inf or NaN.
             sums = self._by_lane(values, self._factor)
-            if arrays.known_without_nan(sums):
+            if arrays.known_finite(sums):
                 return sums
         return self._by_lane(self.cleaned(values), self.weight)
 

@@ -1,7 +1,7 @@
 """Readers turn a batch into cells, and take a census of what they met.
 
 A wrong value is counted, not raised, because looking at it would wait for the device. The census
-also holds each lane's `support` and its count of NaN predictions, `nans`.
+also holds each lane's `support` and its predictions that are `nans` or `infinities`.
 """
 
 import math
@@ -20,6 +20,7 @@ from lightmeter.metrics.reading.shapes import Layout
 
 FAULTS = {
     "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
+    "infinite_targets": "targets are infinite. Make them NaN to drop them, or use mask.",
     "bad_groups": "group ids are out of range. Number the groups from 0, with -1 for none.",
     "bad_probabilities": "scores lie outside [0, 1], but are read as probabilities. "
     "If they are logits, set from_logits=True.",
@@ -86,6 +87,7 @@ class Reader:
             cells.weight = cells.cleaned(weight)
         if (scores := self.read_inputs(cells)) is not None:
             cells.census["nans"] = arrays.real(cells.sum(scores != scores))
+            cells.census["infinities"] = arrays.real(cells.sum(abs(scores) == math.inf))
         cells.census["support"] = cells.support
         if batch.inputs.dtype == torch.float64:
             cells.census["doubles"] = 1
@@ -93,15 +95,16 @@ class Reader:
 
     def read_targets(self, cells: Any) -> None:
         """Drop the cells without a target, and count wrong targets."""
-        if not arrays.known_without_nan(cells.targets):
+        if not arrays.known_finite(cells.targets):
             cells.keep(cells.targets == cells.targets)
+            cells.tally("infinite_targets", abs(cells.targets) == math.inf)
         cells.targets = arrays.real(cells.cleaned(cells.targets))
 
     def read_inputs(self, cells: Any) -> Array | None:
-        """Set `cells.inputs`, count wrong ones, and return the scores if they may hold NaN."""
+        """Set `cells.inputs`, count wrong ones, and return the scores if they may not be finite."""
         inputs = cells.cleaned(cells.matrix(cells.batch.inputs))
         cells.inputs = arrays.real(inputs)
-        return None if arrays.known_without_nan(inputs) else inputs
+        return None if arrays.known_finite(inputs) else cells.inputs
 
     def _weight(self, cells: Cells) -> Array | None:
         weight = cells.extra("sample_weight")
@@ -144,9 +147,9 @@ class BinaryReader(Reader):
         scores = cells.matrix(cells.batch.inputs)
         if cells.batch.differentiable:
             scores = cells.cleaned(scores, 0.5)
-        cells.inputs = scores if arrays.is_floating(scores) else arrays.real(scores)
+        cells.inputs = scores = scores if arrays.is_floating(scores) else arrays.real(scores)
         if not self.probabilities:
-            return None if arrays.known_without_nan(scores) else scores
+            return None if arrays.known_finite(scores) else scores
         if arrays.known_within(scores, 0, 1):
             return None
         cells.tally("bad_probabilities", (scores < 0) | (scores > 1))
@@ -197,7 +200,7 @@ class ClassReader(Reader):
         if self.probabilities:
             lowest = cells.matrix(batch.inputs.amin(axis))
             cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
-        return None if arrays.known_without_nan(cells.best) else cells.best
+        return None if arrays.known_finite(cells.best) else cells.best
 
 
 def _widened(labels: Array) -> Array:
@@ -209,7 +212,7 @@ def _is_present(targets: Array, mask_target: tuple[int, ...]) -> Array:
     present = targets != mask_target[0] if mask_target else targets == targets
     for ignored in mask_target[1:]:
         present &= targets != ignored
-    return present if arrays.known_without_nan(targets) else present & (targets == targets)
+    return present if arrays.known_finite(targets) else present & (targets == targets)
 
 
 def _is_index(values: Array, size: int) -> Array:

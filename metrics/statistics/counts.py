@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from lightmeter import naming
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.maths import sigmoid
@@ -104,17 +105,47 @@ class PairCounts(Statistic):
         return arrays.real(state["pairs"])
 
 
+class ExactThreshold(float):
+    """A probability that remembers its `score`: a logit past 37 has no probability of its own."""
+
+    score: float
+
+    def __new__(cls, probability: float, score: float = math.nan) -> "ExactThreshold":
+        threshold = super().__new__(cls, probability)
+        threshold.score = score
+        return threshold
+
+    @classmethod
+    def at(cls, score: float, from_logits: bool) -> "ExactThreshold":
+        """The threshold at a score."""
+        probability = (1 + math.tanh(score / 2)) / 2 if from_logits else min(max(score, 0), 1)
+        return cls(probability, score)
+
+
+def thresholds(value: Any) -> float | tuple[float, ...]:
+    """A `threshold` option as one probability, or as a tuple of several."""
+    cuts = tuple(
+        each if isinstance(each, ExactThreshold) else naming.number("threshold", each, 0, 1)
+        for each in naming.as_list(value)
+    )
+    return cuts[0] if len(cuts) == 1 else cuts
+
+
 def decide(scores: Array, threshold: float | tuple[float, ...], from_logits: bool) -> Array:
     """Which scores are above a probability, or above their own column's."""
     if not isinstance(threshold, tuple):
-        return scores > (_logit(threshold) if from_logits else threshold)
+        return scores > _as_score(threshold, from_logits)
     if len(threshold) != scores.shape[1]:
         raise ValueError(f"There are {len(threshold)} thresholds for {scores.shape[1]} tasks.")
-    cuts = arrays.constant([_logit(t) if from_logits else t for t in threshold], scores)
+    cuts = arrays.constant([_as_score(each, from_logits) for each in threshold], scores)
     return scores > arrays.cast(cuts, str(scores.dtype).removeprefix("torch."))
 
 
-def _logit(probability: float) -> float:
+def _as_score(probability: float, from_logits: bool) -> float:
+    if isinstance(probability, ExactThreshold):
+        return probability.score
+    if not from_logits:
+        return probability
     if probability in (0, 1):
         return math.inf if probability else -math.inf
     return math.log(probability / (1 - probability))

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -120,6 +120,7 @@ class TorchMetricState(Foreign):
 
     Each batch is treated as torchmetrics treats a rank: it starts from the defaults, and states
     are combined by their declared reductions. So the object never starts a collective itself.
+    Where a state has none, or is a mean, the batches are kept and replayed instead.
     """
 
     @cached_property
@@ -143,16 +144,35 @@ class TorchMetricState(Foreign):
             for name in getattr(part, "_reductions", ())
         }
 
+    def _reduction(self, key: str) -> str | None:
+        part, name = self._slots[key]
+        if isinstance(part._defaults[name], list):
+            return "list"
+        return getattr(part._reductions[name], "__name__", None)
+
     def from_batch(self, batch: Batch) -> State:
-        inputs, targets, keywords = self.arguments(batch)
-        if not count_rows(targets):
+        arguments = self.arguments(batch)
+        if not count_rows(arguments[1]):
             return {}
-        metric, names = self._metric, self.parameters.names
-        if isinstance(inputs, Tensor) and inputs.device != metric.device:
-            metric.to(inputs.device)
+        if {None, "dim_zero_mean"} & set(map(self._reduction, self._slots)):
+            shares: State = {"batches": [list(arguments)]}
+        else:
+            self._feed([arguments])
+            values = {key: getattr(part, name) for key, (part, name) in self._slots.items()}
+            shares = {k: v if isinstance(v, list) else [v] for k, v in values.items()}
+        return dict(
+            arrays.map_arrays(lambda a: arrays.as_array(arrays.as_tensor(a).clone()), shares)
+        )
+
+    @torch.no_grad()
+    def _feed(self, batches: Sequence[Sequence[Any]]) -> None:
+        """Update the metric from its defaults."""
+        metric, names, first = self._metric, self.parameters.names, batches[0][0]
+        if isinstance(first, Tensor) and first.device != metric.device:
+            metric.to(first.device)
         for part, name in self._slots.values():
             setattr(part, name, copy.deepcopy(part._defaults[name]))
-        with torch.no_grad():
+        for inputs, targets, keywords in batches:
             if "real" in names:  # FID and its kin compare generated images with real ones.
                 metric.update(inputs, real=False)
                 metric.update(targets, real=True)
@@ -160,31 +180,29 @@ class TorchMetricState(Foreign):
                 metric.update(inputs)
             else:
                 metric.update(inputs, targets, **keywords)
-        values = {key: getattr(part, name) for key, (part, name) in self._slots.items()}
-        shares = {k: v if isinstance(v, list) else [v] for k, v in values.items()}
-        state: State = arrays.map_arrays(lambda tensor: arrays.as_array(tensor.clone()), shares)
-        return state
 
     def merge(self, first: State, second: State) -> State:
         merged = super().merge(first, second)
-        for key, shares in merged.items():
-            part, name = self._slots[key]
-            reduce = part._reductions[name]
-            associative = ("dim_zero_sum", "dim_zero_max", "dim_zero_min")
-            if len(shares) > 1 and getattr(reduce, "__name__", None) in associative:
-                merged[key] = [arrays.as_array(reduce(_stacked(shares)))]
+        for key in merged.keys() & self._slots.keys():
+            if self._reduction(key) in ("dim_zero_sum", "dim_zero_max", "dim_zero_min"):
+                merged[key] = [arrays.as_array(self._reduced(key, merged[key]))]
         return merged
+
+    def _reduced(self, key: str, shares: list[Any]) -> Any:
+        part, name = self._slots[key]
+        return part._reductions[name](torch.stack([arrays.as_tensor(each) for each in shares]))
 
     def finish(self, state: State) -> Any:
         if not state:
             return float("nan")
-        device = self._metric.device
-        for key, (part, name) in self._slots.items():
-            value = arrays.map_arrays(lambda array: arrays.as_tensor(array, device), state[key])
-            reduce = part._reductions[name]
-            if not isinstance(part._defaults[name], list):
-                value = value[0] if len(value) == 1 else (reduce or torch.clone)(_stacked(value))
-            setattr(part, name, value)
+        state = arrays.map_arrays(lambda a: arrays.as_tensor(a, self._metric.device), state)
+        if "batches" in state:
+            self._feed(state["batches"])
+        for key in state.keys() & self._slots.keys():
+            value = state[key]
+            if self._reduction(key) != "list":
+                value = value[0] if len(value) == 1 else self._reduced(key, value)
+            setattr(*self._slots[key], value)
         return arrays.map_arrays(arrays.as_array, self._metric.compute())
 
 
@@ -195,10 +213,6 @@ def count_rows(targets: Any) -> int:
     return (
         count_rows(next(iter(targets.values()))) if isinstance(targets, Mapping) else len(targets)
     )
-
-
-def _stacked(shares: list[Any]) -> Tensor:
-    return torch.stack([arrays.as_tensor(share) for share in shares])
 
 
 def _starts_with(value: Any, mask: Tensor) -> bool:

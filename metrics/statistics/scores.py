@@ -97,8 +97,9 @@ class KeptClassScores(Kept):
         kept, lane, lanes = self.rows(state)
         scores, labels, weight = kept["scores"], kept["labels"][..., None], kept.get("weight")
         rows, tasks, classes = scores.shape
-        if self.softmax:  # Late, and in float64: float32 would tie confident rows at 1.
-            scores = arrays.as_array(arrays.as_tensor(arrays.real(scores)).softmax(-1))
+        if self.softmax:
+            odds = _log_odds(arrays.as_tensor(arrays.real(scores)))
+            scores = odds.numpy() if arrays.is_on_host(scores) else odds
         each = arrays.arange(classes, scores)
         positive = labels == each
         if weight is not None:
@@ -172,6 +173,16 @@ class KeptPairs(Kept):
         x, y = centred_ranks(kept["scores"]), centred_ranks(targets)
         products = {"xx": x * x, "yy": y * y, "xy": x * y}
         return {k: arrays.sums_by_index(lane, lanes, v * weight) for k, v in products.items()}
+
+
+def _log_odds(logits: torch.Tensor) -> torch.Tensor:
+    """Each class's, which ranks as its softmax does but does not tie confident rows at 1."""
+    logits = logits.clamp(-1e30, 1e30)
+    top, index = logits.max(-1, keepdim=True)
+    below = logits - top
+    shares = below.exp().scatter(-1, index, 0.0)
+    rest = shares.sum(-1, keepdim=True)
+    return below - (1 + rest - shares).scatter(-1, index, rest).log()
 
 
 def _marking_dropped(labels: Array, cells: Cells) -> Array:

@@ -84,12 +84,6 @@ def number(option: str, value: Any, low: float, high: float = math.inf) -> float
     return found
 
 
-def thresholds(value: Any) -> float | tuple[float, ...]:
-    """One probability, or a tuple of several."""
-    cuts = tuple(number("threshold", each, 0, 1) for each in as_list(value))
-    return cuts[0] if len(cuts) == 1 else cuts
-
-
 def as_list(value: Any) -> list[Any]:
     """One item, or a list, array or YAML list of them, as a list."""
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -58,6 +58,23 @@ def test_a_training_key_and_a_key_of_the_modules():
     assert by_own.values["best/epoch"] == by_train.values["best/epoch"] == 1
 
 
+@pytest.mark.parametrize(("key", "mode"), [("train/loss", None), ("mine", "min")])
+def test_a_training_key_that_the_module_logs(key, mode):
+    def own(model, outputs, *_):
+        if model.training:
+            model.log(key, [5.0, 1, 3, 4][model.current_epoch], on_step=False, on_epoch=True)
+        return outputs
+
+    run = trainer(BestMetrics(key, mode), monitor(), max_epochs=4)
+    run.fit(Echo(own), loader(DATA), loader(DATA))
+    assert run.logger.points[f"best/{key}"] == [(2, 5), (5, 1), (8, 1), (11, 1)]
+
+
+def test_a_validation_key_without_validation_is_an_error():
+    with pytest.raises(ValueError, match="finds no value of 'val/loss'"):
+        trainer(BestMetrics(), monitor()).fit(Echo(), loader(DATA))
+
+
 @pytest.mark.parametrize(
     ("callbacks", "message"),
     [

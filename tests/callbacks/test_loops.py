@@ -74,6 +74,28 @@ def test_steps_that_return_none_are_left_out():
     assert run.logger.steps("train/loss_step") == list(range(6))
 
 
+def test_a_sanity_check_or_a_last_epoch_of_skipped_steps_is_no_error():
+    run = trainer(monitor(), max_steps=11, max_epochs=2, num_sanity_val_steps=1)
+    with pytest.warns(UserWarning, match="returned None"):
+        run.fit(
+            Echo(lambda model, outputs, _, at: outputs if at else None), loader(TRAIN), loader(VAL)
+        )
+    assert (run.logger.values("train/support"), run.logger.values("val/support")) == ([72], [13])
+
+
+def test_a_step_that_takes_two_batches():
+    class Greedy(Echo):
+        def training_step(self, dataloader_iter):
+            (one, *_), (two, *_) = next(dataloader_iter), next(dataloader_iter)
+            return self.step([torch.cat(pair) for pair in zip(one, two, strict=True)], 0)
+
+    run = trainer(monitor(), max_epochs=2)
+    run.fit(Greedy(), loader(TRAIN))
+    assert (
+        logged(run.logger, "train", at=0) == approx(first(80)) == logged(run.logger, "train", at=1)
+    )
+
+
 @pytest.mark.parametrize(
     ("options", "train_steps", "train_rows", "val_steps", "val_rows"),
     [
@@ -167,6 +189,12 @@ def test_compiling_adds_no_graph(paths):
     ("watcher", "options", "message"),
     [
         (lambda: ModelCheckpoint(monitor="val/accuracy"), {}, "Set mode='max'"),
+        (
+            lambda: ModelCheckpoint(monitor="val/loss", save_top_k=2),
+            {"max_steps": 15},
+            "With max_steps",
+        ),
+        (lambda: ModelCheckpoint(monitor="train/loss_step"), {}, "a multiple of log_every_n_steps"),
         (lambda: EarlyStopping("val/noisy/f1"), {}, "Set mode='max'"),
         (lambda: EarlyStopping("train/loss", mode="max"), {}, "Set mode='min'"),
         (

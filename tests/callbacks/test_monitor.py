@@ -1,10 +1,12 @@
 """The monitor's keys and values, in a real Trainer."""
 
+import copy
 import math
 
 import pytest
 import sklearn.metrics as sk
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
@@ -201,6 +203,34 @@ def test_a_key_that_the_module_logs_is_the_modules(where):
     for stage, count in (("train", 2), ("val", 2), ("test", 1)):
         assert run.logger.values(f"{stage}/loss") == [42] * count
         assert len(run.logger.values(f"{stage}/f1")) == count
+
+
+def test_an_exception_leaves_nothing_on_the_module():
+    class Fail(Callback):
+        def on_validation_epoch_end(self, trainer, pl_module):
+            assert copy.deepcopy(pl_module).on_validation_epoch_end() is None
+            raise InterruptedError
+
+    model = Echo()
+    with pytest.raises(InterruptedError):
+        trainer(monitor(), Fail()).validate(model, loader(TRAIN))
+    assert trainer(monitor()).validate(model, loader(VAL))[0]["val/f1"] == approx(truth(*VAL)["f1"])
+
+
+def test_a_test_value_keeps_every_digit():
+    weight = {"sample_weight": 2.0**24 + 1}
+    model = Echo(lambda *_: {"preds": torch.ones(1), "targets": torch.ones(1), **weight})
+    (result,) = trainer(MetricMonitor("confusion_counts")).test(model, loader(rows(1)))
+    assert result["test/confusion_counts/tp"] == 16_777_217
+
+
+def test_a_head_without_rows_does_not_take_the_losss_weight_away():
+    def heads(model, outputs, batch, batch_idx):
+        values = {"a": batch[1][: 8 - 8 * batch_idx], "b": batch[1]}
+        return {"loss": 1.0 + 2 * batch_idx, "preds": values, "targets": values}
+
+    watch = MetricMonitor(heads={"a": "mae", "b": "mae"})
+    assert trainer(watch).validate(Echo(heads), loader(rows(16)))[0]["val/loss"] == 2
 
 
 def test_two_monitors_and_other_loggers(tmp_path):

@@ -97,6 +97,27 @@ def test_a_checkpoint_holds_the_threshold_of_its_own_weights():
         assert "test/tuned/f1" not in run.test(Binary(), rows, ckpt_path="untuned.ckpt")[0]
 
 
+@pytest.mark.parametrize(
+    ("scores", "from_logits"), [([40.0, 41, 42, 43], True), ([0.0, 0, 0, 0.5], False)]
+)
+def test_cuts_at_the_ends_of_the_scale(scores, from_logits):
+    rows = loader((torch.tensor(scores), torch.tensor([0, 0, 1, 1])))
+    run = trainer(ThresholdTuner("recall", at_least=1), watch(from_logits=from_logits))
+    run.validate(Binary(), rows)
+    (result,) = run.test(Binary(), rows)
+    assert (result["test/tuned/recall"], result["test/tuned/f1"]) == approx(
+        (1, 1 if from_logits else 2 / 3)
+    )
+
+
+def test_weights_that_were_not_validated_have_no_threshold():
+    tuner, rows = ThresholdTuner(), loader(data(0))
+    run = trainer(tuner, watch(), max_epochs=3, check_val_every_n_epoch=2)
+    run.fit(Binary(), rows, rows)
+    assert len(run.logger.values("val/tuned/threshold")) == 1
+    assert tuner.state_dict()["thresholds"] == {}
+
+
 def test_wrong_set_ups():
     two = {"clean": loader(data(0)), "noisy": loader(data(1))}
     with pytest.raises(ValueError, match=r"which `dataloader`.*\['clean', 'noisy'\]"):

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightmeter import metrics as m
+from lightmeter import naming
 from lightmeter.metrics import Running, arrays
 from lightmeter.metrics.core import head
 from tests.metrics.oracles import BUILT_IN, answer, assert_same, build, is_spectral, numbers, sample
@@ -80,6 +81,16 @@ def test_a_nan_prediction_makes_it_nan_even_in_one_task(cls, backend):
     x[3, 1] = math.nan
     metric = build(cls) if is_spectral(cls) else build(cls, tasks=2)
     assert np.isnan(numbers(metric(x, y))).all()
+
+
+def test_an_overflow_in_one_task_is_never_left_out_of_the_mean(cls, backend):
+    options = {"from_logits": True} if "from_logits" in naming.option_names(cls) else {}
+    x, y = sample(cls, (20,) if is_spectral(cls) else (20, 2))
+    x[3, 1] = math.inf
+    running = Running(build(cls, tasks=y.shape[1], **options))
+    running.update(x, y)
+    score = running.scores()[()]
+    assert np.isnan(numbers(score.by_task)).any() == np.isnan(numbers(score.value)).any()
 
 
 def test_a_negative_weight_raises_by_the_next_read(cls, backend):
@@ -185,3 +196,5 @@ def test_as_a_loss_it_has_the_metrics_value_and_a_true_gradient(cls):
     nothing = loss(x, y, torch.zeros(8, dtype=torch.bool))
     assert nothing == 0
     assert not torch.autograd.grad(nothing, x)[0].any()
+    assert loss(x[:1], y[:1]).isfinite()  # Correlations are undefined here.
+    assert loss(x, y).isnan()

@@ -74,6 +74,18 @@ def test_two_functions_of_one_name_keep_their_own_state():
     assert running.average == {"a": 1, "b": 0}
 
 
+class WithoutReductions(torchmetrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", tensor(0.0))
+
+    def update(self, preds, target):
+        self.total += (preds * target).sum()
+
+    def compute(self):
+        return self.total
+
+
 def classes(generator):
     return torch.rand(30, 3, generator=generator), torch.randint(3, (30,), generator=generator)
 
@@ -99,6 +111,8 @@ def sentences(generator):
         (lambda: torchmetrics.MetricCollection([MulticlassAccuracy(3)]), classes),
         (BinaryAUROC, binary),
         (torchmetrics.PearsonCorrCoef, reals),
+        (torchmetrics.NormalizedRootMeanSquaredError, reals),
+        (WithoutReductions, reals),
         (torchmetrics.text.BLEUScore, sentences),
     ],
 )

@@ -28,7 +28,7 @@ def test_large_logits_keep_their_order(dtype):
 
 
 def test_confident_softmax_rows_keep_their_order():
-    logits = tensor([[0.0, 20], [0, 21], [0, 22], [0, 23]])
+    logits = tensor([[0.0, 40], [0, 41], [0, 42], [0, math.inf]])
     assert m.CategoricalAUROC(from_logits=True)(logits, tensor([0, 0, 1, 1])) == 1
 
 

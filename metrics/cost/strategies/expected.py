@@ -19,7 +19,7 @@ from lightmeter.metrics.cost.strategies.base import Setting, Strategy
 from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import State, Statistic
-from lightmeter.metrics.statistics.counts import decide
+from lightmeter.metrics.statistics.counts import decide, thresholds
 
 BASELINES = ("zero_one", "zero", "one", "prior")
 _EPSILON = 2.0**-52
@@ -180,7 +180,7 @@ class DecisionCost(Cost):
     at: float | tuple[float, ...] = 0.5
 
     def __post_init__(self) -> None:
-        vars(self).update(at=naming.thresholds(self.at))
+        vars(self).update(at=thresholds(self.at))
 
     def statistics(self, setting: Setting) -> Sequence[Statistic]:
         return (
