@@ -102,15 +102,16 @@ def real(array: Array) -> Array:
     return array.astype(np.float64, copy=False)
 
 
-def comparable(labels: Array) -> Array:
-    """Labels in a type that is quick and right to compare: torch would wrap -1 to uint8's 255."""
+def known_labels(labels: Array) -> tuple[Array, tuple[float, float] | None]:
+    """Labels in a type that is quick and right to compare, and their range if it is known."""
     if is_floating(labels):
-        return labels
+        return labels, None
     if isinstance(labels, Tensor):
-        return labels.long()
-    if labels.size >= _LARGE and labels.dtype == np.int64 and known_within(labels, -128, 127):
-        return as_tensor(labels).to(torch.int8).numpy()
-    return labels
+        return labels.long(), None  # torch would wrap -1 to uint8's 255.
+    span = extremes(labels) if labels.size else None
+    if span and labels.size >= _LARGE and labels.dtype == np.int64 and max(map(abs, span)) < 128:
+        labels = as_tensor(labels).to(torch.int8).numpy()
+    return labels, span
 
 
 def known_all(flags: Array) -> bool:

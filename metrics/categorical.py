@@ -24,6 +24,7 @@ from lightmeter.metrics.statistics import (
     ClassCounts,
     ClassTotals,
     Counts,
+    LabelMean,
     Mean,
     PairCounts,
     Statistic,
@@ -106,7 +107,7 @@ class CategoricalAccuracy(CategoricalMetric):
     tolerated_fault = "large_labels"  # as hearth documents
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _is_hit)
+        return LabelMean(self.reader, _is_hit)
 
 
 @register()

@@ -36,6 +36,8 @@ class Member(NamedTuple):
 class Census(Statistic):
     """What a reader met in its cells: their weight, NaN predictions and wrong values."""
 
+    reads_scores = False
+
     @property
     def faults(self) -> Mapping[str, str]:
         return FAULTS
@@ -188,6 +190,15 @@ class Head:
         for count, explanation in self.faults(states, tolerated):
             if not (isinstance(count, Tensor) and count.is_meta) and count:
                 raise ValueError(f"{self.prefix}{int(count)} {explanation}")
+
+    @property
+    def reads_scores(self) -> bool:
+        """Whether anything that may be deferred needs more of a cell than its best class."""
+        return any(
+            getattr(shared.reader, "probabilities", True) or statistic.reads_scores
+            for shared in self.deferrable
+            for statistic in shared.statistics.values()
+        )
 
     @property
     def prefix(self) -> str:

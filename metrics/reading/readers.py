@@ -132,7 +132,11 @@ class BinaryReader(Reader):
     probabilities: bool = True
 
     def read_targets(self, cells: Any) -> None:
-        targets = arrays.comparable(cells.targets)
+        targets, span = arrays.known_labels(cells.targets)
+        if span == (0, 1) and 0 not in self.mask_target and 1 not in self.mask_target:
+            cells.targets = targets.view(bool) if targets.itemsize == 1 else targets != 0
+            cells.census["zeros"] = 1  # Only whether there are any matters.
+            return
         positive, negative = targets == 1, targets == 0
         labelled = positive | negative
         if not arrays.known_all(labelled) or 0 in self.mask_target or 1 in self.mask_target:

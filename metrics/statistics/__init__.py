@@ -17,7 +17,7 @@ from lightmeter.metrics.statistics.scores import (
     KeptPairs,
     KeptScores,
 )
-from lightmeter.metrics.statistics.sums import Calibration, Mean
+from lightmeter.metrics.statistics.sums import Calibration, LabelMean, Mean
 
 __all__ = [
     "BinaryCounts",
@@ -32,6 +32,7 @@ __all__ = [
     "KeptClassScores",
     "KeptPairs",
     "KeptScores",
+    "LabelMean",
     "Mean",
     "Moments",
     "PairCounts",

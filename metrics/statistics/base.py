@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from lightmeter.metrics.reading.readers import Reader
 
@@ -19,6 +19,8 @@ class Statistic:
     """
 
     reader: Reader | None
+
+    reads_scores: ClassVar[bool] = True  # False: of classes, it needs only which scores highest.
 
     @property
     def keywords(self) -> Collection[str] | None:

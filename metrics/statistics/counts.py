@@ -72,6 +72,8 @@ class ClassCounts(Statistic):
 
     reader: ClassReader
 
+    reads_scores = False
+
     def from_batch(self, cells: ClassCells) -> State:
         classes = cells.layout.classes
         outcome = cells.labels + (cells.inputs == cells.labels) * classes
@@ -95,6 +97,8 @@ class ClassCounts(Statistic):
 @dataclass(frozen=True)
 class PairCounts(Statistic):
     """The confusion matrix, as (lanes, true class, predicted class)."""
+
+    reads_scores = False
 
     def from_batch(self, cells: ClassCells) -> State:
         classes = cells.layout.classes

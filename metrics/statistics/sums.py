@@ -35,6 +35,12 @@ class Mean(Statistic):
         return ratio(arrays.real(state["total"]), state["weight"])
 
 
+class LabelMean(Mean):
+    """A `Mean` of predicted labels, that does not look at the scores behind them."""
+
+    reads_scores = False
+
+
 @dataclass(frozen=True)
 class Calibration(Statistic):
     """Per equal-width bin of confidence: its weight, summed confidence and summed outcome.

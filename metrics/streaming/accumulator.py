@@ -71,11 +71,14 @@ class Accumulator:
                 )
             self._backlog = Backlog()
         self._classes = classes
-        return self._backlog.admit(batch, is_divisible(batch, layouts))
+        axes = {layout.class_axis for layout in layouts}
+        axis = axes.pop() if len(axes) == 1 and not self.head.reads_scores else None
+        return self._backlog.admit(batch, is_divisible(batch, layouts), axis)
 
     def _fold(self) -> None:
         def consume(batch: Batch) -> None:
-            self.add(self.head.summarise_checked(batch, divisible=True), batch.inputs.device)
+            states = self.head.summarise_checked(batch, divisible=not batch.memo)
+            self.add(states, batch.inputs.device)
 
         self._backlog.drain(consume)
 

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lightmeter.metrics import arrays
 from lightmeter.metrics.reading.batch import Batch, signature
 
+_INDEX = "the best class"  # No keyword has a space in it.
 _BYTES_PER_COPY = 256  # its Python object and allocation
 
 
@@ -43,10 +45,9 @@ class Queue:
         if extras:
             tensors += [extras[name] for name in self.names]
         for tensor in tensors:
-            if self.as_bytes:
-                copies.append(tensor.numpy(force=True).tobytes())
-            else:
-                copies.append((tensor.detach() if tensor.requires_grad else tensor).clone())
+            if tensor.requires_grad:
+                tensor = tensor.detach()
+            copies.append(tensor.numpy().tobytes() if self.as_bytes else tensor.clone())
 
     def joined(self) -> Batch:
         """All that waits, as one batch."""
@@ -59,6 +60,27 @@ class Queue:
         if self.as_bytes:
             return torch.frombuffer(bytearray().join(copies), dtype=dtype).view(-1, *row)
         return torch.cat(copies) if len(copies) > 1 else torch.as_tensor(copies[0])
+
+
+class BestClassQueue(Queue):
+    """For statistics that read no scores: keeps each cell's best class and its score, not all."""
+
+    def __init__(self, batch: Batch, axis: int) -> None:
+        self._axis, self._row, self._dtype = axis, batch.inputs.shape[1:], batch.inputs.dtype
+        flat = batch.inputs.new_empty(1, dtype=torch.promote_types(self._dtype, torch.float32))
+        super().__init__(Batch(flat, batch.targets, {**batch.extras, _INDEX: flat.long()}))
+
+    def append(self, inputs: Tensor, targets: Tensor, extras: dict[str, Any]) -> None:
+        best, index = map(arrays.as_tensor, arrays.best_class(inputs, self._axis))
+        best = best.to(self.forms[0][0]) if best.dtype != self.forms[0][0] else best
+        super().append(best.flatten(), targets, {**extras, _INDEX: index.flatten()})
+
+    def joined(self) -> Batch:
+        batch = super().joined()
+        batch.memo[self._axis] = batch.inputs, batch.extras.pop(_INDEX)
+        shape = len(batch.targets), *self._row
+        batch.inputs = batch.inputs.new_empty((), dtype=self._dtype).expand(shape)  # only its form
+        return batch
 
 
 class Slot(NamedTuple):
@@ -78,19 +100,29 @@ class Backlog:
         self.size = 0
         self._queues: dict[Hashable, Queue] = {}
 
-    def admit(self, batch: Batch, divisible: bool) -> Slot:
-        """Remember the signature of a checked batch."""
-        arguments = batch.inputs, batch.targets, batch.extras
+    def admit(self, batch: Batch, divisible: bool, class_axis: int | None) -> Slot:
+        """Remember the signature of a checked batch. With `class_axis`, its scores may be left."""
         values = (batch.inputs, batch.targets, *batch.extras.values())
         size = sum(v.nbytes + _BYTES_PER_COPY for v in values if isinstance(v, Tensor))
         budget = CPU_BUDGET if batch.inputs.is_cpu else ACCELERATOR_BUDGET
+        if class_axis is not None and size > budget.batch:
+            size += 16 * batch.targets.numel() - batch.inputs.nbytes
+        else:
+            class_axis = None
         if len(self.slots) >= 1024:  # Shapes or constants that never repeat.
             self.slots = {}
             self._queues = {kind: queue for kind, queue in self._queues.items() if queue.copies}
-        exact, queue = signature(*arguments), None
+        exact, queue = signature(batch.inputs, batch.targets, batch.extras), None
         if divisible and size <= budget.batch and batch.targets.numel():
-            kind = tuple(part[1:] if isinstance(part, torch.Size) else part for part in exact)
-            queue = self._queues.get(kind) or self._queues.setdefault(kind, Queue(batch))
+            kind = (
+                class_axis,
+                *(each[1:] if isinstance(each, torch.Size) else each for each in exact),
+            )
+            if kind not in self._queues:
+                self._queues[kind] = (
+                    Queue(batch) if class_axis is None else BestClassQueue(batch, class_axis)
+                )
+            queue = self._queues[kind]
         slot = self.slots[exact] = Slot(queue, size, budget.waiting, divisible)
         return slot
 

@@ -56,6 +56,24 @@ def test_batches_of_changing_shape_dtype_and_keywords(backend):
     assert running.compute().dtype == torch.float64
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(("shape", "axis"), [((90, 3000), -1), ((3, 500, 20, 9), 1)])
+def test_wide_batches_wait_as_their_best_classes(backend, dtype, shape, axis):
+    generator = torch.Generator().manual_seed(0)
+    scores = torch.randn(shape, generator=generator).to(dtype)
+    labels = scores.argmax(axis) * (
+        torch.rand(scores.argmax(axis).shape, generator=generator) < 0.6
+    )
+    stack = MetricStack(m.CategoricalF1(class_dim=axis), m.CategoricalAccuracy(class_dim=axis))
+    running, weight = Running(stack), torch.arange(len(scores))
+    for _ in range(2):
+        running.update(scores, labels, sample_weight=weight)
+    assert 0 < running._accumulators[0]._backlog.size < scores.nbytes / 10
+    torch.testing.assert_close(running.compute(), stack(scores, labels, sample_weight=weight))
+    running.update(scores.index_fill(0, tensor([1]), math.nan), labels)
+    assert running.compute().categorical_accuracy.isnan()
+
+
 def test_classes_on_the_first_axis_are_not_joined_as_rows():
     running, scores = Running(m.CategoricalAccuracy(class_dim=0)), torch.eye(3)
     running.update(scores, tensor([0, 1, 2]))
