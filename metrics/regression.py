@@ -57,7 +57,9 @@ class ElementwiseMetric(RegressionMetric):
         def shaped(array: Array) -> Tensor:
             return arrays.as_tensor(array).reshape(batch.targets.shape)
 
-        inputs, targets = shaped(cells.inputs).to(dtype), shaped(cells.targets).to(dtype)
+        inputs, targets = (
+            shaped(each).to(dtype, copy=True) for each in (cells.inputs, cells.targets)
+        )
         extras = dict(batch.extras)
         for name in _BOUNDS:
             flags = cells.flags(name)

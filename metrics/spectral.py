@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import field
 
-from lightmeter.metrics.arrays import Array, count, library
+from lightmeter.metrics.arrays import Array, count, library, real
 from lightmeter.metrics.core.cell_metric import options
 from lightmeter.metrics.core.registry import register
 from lightmeter.metrics.maths import ratio
@@ -69,13 +69,14 @@ class Wasserstein(SpectralMetric):
 
 
 def _normalised(cells: Cells, threshold: float | None) -> Array:
-    spectra = cells.inputs if threshold is None else cells.cleaned(cells.inputs.clip(threshold))
+    spectra = real(cells.inputs)
+    spectra = spectra if threshold is None else cells.cleaned(spectra.clip(threshold))
     spectra = spectra.reshape(-1, cells.layout.columns)
     return ratio(spectra, spectra.sum(1)[:, None]).reshape(-1, cells.tasks)
 
 
 def _divergence(cells: Cells, threshold: float | None) -> Array:
-    q, y = cells.cleaned(_normalised(cells, threshold), 1), cells.cleaned(cells.targets, 1)
+    q, y = cells.cleaned(_normalised(cells, threshold), 1), cells.cleaned(real(cells.targets), 1)
     same = q == y  # An empty bin that was predicted empty adds nothing.
     xp = library(q)
     return (q - y) * xp.log(xp.where(same, 1, q) / xp.where(same, 1, y))

@@ -23,6 +23,7 @@ class Cells:
     Every sum has one entry per *lane*, a task within a group, and leaves out dropped cells.
     """
 
+    # Both may share the caller's memory, and floats may be float32: see `arrays.real`.
     inputs: Array  # scores, or for classes the predicted labels
     targets: Array
 
@@ -74,8 +75,8 @@ class Cells:
 
     @cached_property
     def error(self) -> Array:
-        """Inputs less targets."""
-        return self.inputs - self.targets
+        """Inputs less targets. A difference only rounds its last bit, so it is widened after."""
+        return arrays.real(self.inputs - self.targets)
 
     @cached_property
     def support(self) -> Array:
@@ -94,9 +95,10 @@ class Cells:
             if self.lane is not None:
                 return self._count(self.lane, self.lanes, self.among_valid(values))
             return arrays.column_sums(self.among_valid(values))
+        values, times = arrays.real(values), None if times is None else arrays.real(times)
         if self._factor is None:
-            return self._by_lane(arrays.real(values), times)
-        values = arrays.real(values if times is None else values * times)
+            return self._by_lane(values, times)
+        values = values if times is None else values * times
         if arrays.is_on_host(values):
             # Multiplying by 0 is far cheaper than selecting, and right unless it meets inf or NaN.
             sums = self._by_lane(values, self._factor)

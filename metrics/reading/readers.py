@@ -98,12 +98,12 @@ class Reader:
         if not arrays.known_finite(cells.targets):
             cells.keep(cells.targets == cells.targets)
             cells.tally("infinite_targets", abs(cells.targets) == math.inf)
-        cells.targets = arrays.real(cells.cleaned(cells.targets))
+        cells.targets = _floating(cells.cleaned(cells.targets))
 
     def read_inputs(self, cells: Any) -> Array | None:
         """Set `cells.inputs`, count wrong ones, and return the scores if they may not be finite."""
         inputs = cells.cleaned(cells.matrix(cells.batch.inputs))
-        cells.inputs = arrays.real(inputs)
+        cells.inputs = _floating(inputs)
         return None if arrays.known_finite(inputs) else cells.inputs
 
     def _weight(self, cells: Cells) -> Array | None:
@@ -151,7 +151,7 @@ class BinaryReader(Reader):
         scores = cells.matrix(cells.batch.inputs)
         if cells.batch.differentiable:
             scores = cells.cleaned(scores, 0.5)
-        cells.inputs = scores = scores if arrays.is_floating(scores) else arrays.real(scores)
+        cells.inputs = scores = _floating(scores)
         if not self.probabilities:
             return None if arrays.known_finite(scores) else scores
         if arrays.known_within(scores, 0, 1):
@@ -205,6 +205,10 @@ class ClassReader(Reader):
             lowest = cells.matrix(batch.inputs.amin(axis))
             cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
         return None if arrays.known_finite(cells.best) else cells.best
+
+
+def _floating(values: Array) -> Array:
+    return values if arrays.is_floating(values) else arrays.real(values)
 
 
 def _widened(labels: Array) -> Array:

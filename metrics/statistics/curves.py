@@ -83,9 +83,9 @@ def curve_of_cells(
 ) -> Curve:
     """The curve of matrices of cells. A dropped cell is neither positive nor negative."""
     if weight is None and lane.ndim == 1 and isinstance(scores, np.ndarray) and scores.size:
-        keys = _packed_keys(scores.T, positive.T, negative.T)
+        keys = _packed_keys(scores, positive, negative)
         if keys is not None:
-            return _curve_of_keys(keys, arrays.column_sums(negative))
+            return _curve_of_keys(np.ascontiguousarray(keys.T), arrays.column_sums(negative))
     lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
     runs = sort_into_runs(scores.reshape(-1), lane, lanes)
     step_tp, step_fp = (
@@ -114,7 +114,7 @@ def _packed_keys(scores: Any, positive: Any, negative: Any) -> Any:
     keys <<= 1
     keys |= positive
     if not arrays.known_all(kept := positive | negative):
-        keys |= np.multiply(~kept, np.iinfo(keys.dtype).max - 1, dtype=keys.dtype, order="C")
+        keys |= np.multiply(~kept, np.iinfo(keys.dtype).max - 1, dtype=keys.dtype)
     return keys
 
 

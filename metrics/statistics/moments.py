@@ -33,12 +33,15 @@ class Moments(Statistic):
     transform: str | None = None
 
     def from_batch(self, cells: Cells) -> State:
-        inputs = cells.inputs
+        inputs = arrays.real(cells.inputs)
         if self.transform:
             inputs = (
                 sigmoid(inputs) if self.transform == "sigmoid" else library(inputs).tanh(inputs)
             )
-        (x_pivot, x), (y_pivot, y) = cells.centred(inputs), cells.centred(cells.targets)
+        (x_pivot, x), (y_pivot, y) = (
+            cells.centred(inputs),
+            cells.centred(arrays.real(cells.targets)),
+        )
         weight = arrays.real(cells.support)
         dx, dy = ratio(cells.sum(x), weight), ratio(cells.sum(y), weight)
         sums = [cells.sum(x, x), cells.sum(y, y), cells.sum(x, y)]

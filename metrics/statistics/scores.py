@@ -1,5 +1,6 @@
 """Statistics for ranking: every score kept, or a histogram of them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -146,13 +147,7 @@ class KeptPairs(Kept):
     """Centred products of the ranks of inputs (x) and targets (y): `xx`, `yy` and `xy` per lane."""
 
     def columns(self, cells: Cells) -> dict[str, Array]:
-        def narrow(values: Array, tensor: torch.Tensor) -> Array:
-            fits = tensor.is_floating_point() and tensor.dtype != torch.float64
-            return arrays.cast(values, "float32", copy=True) if fits else values * 1
-
-        inputs = narrow(cells.inputs, cells.batch.inputs)
-        targets = cells.cleaned(narrow(cells.targets, cells.batch.targets), float("nan"))
-        return {"scores": inputs, "targets": targets}
+        return {"scores": cells.inputs * 1, "targets": cells.cleaned(cells.targets * 1, math.nan)}
 
     def finish(self, state: State) -> State:
         kept, lane, lanes = self.rows(state)
