@@ -38,7 +38,7 @@ def test_takes_lightnings_arguments_in_their_order(ours, theirs):
     [
         (lambda: MLflowLogger(tracking_url="x"), "Did you mean 'tracking_uri'"),
         (lambda: TensorBoardLogger(flush_sec=1), "Did you mean 'flush_secs'"),
-        (lambda: MLflowLogger(log_model="best"), "True, False or 'all'"),
+        (lambda: MLflowLogger(log_model="best"), "Choose from: true, false, all"),
         (lambda: MLflowLogger(tracking_uri="localhost:5000"), "http://localhost:5000"),
         (lambda: MLflowLogger(save_dir="s3://bucket"), "local folder"),
         (lambda: MLflowLogger().log_file("", "../outside"), "must be relative"),
