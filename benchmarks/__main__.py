@@ -13,7 +13,7 @@ import torch
 from benchmarks import harness
 from benchmarks.harness import Comparison
 
-PARTS = ("trainer", "metrics", "single", "loggers", "ranks", "cost", "growth")
+PARTS = ("trainer", "metrics", "single", "loggers", "ranks", "cost", "growth", "demo")
 ON_ANY_DEVICE = PARTS[:3]
 
 
@@ -82,6 +82,11 @@ def main() -> None:
     for part in arguments.parts or (PARTS if on_cpu else ON_ANY_DEVICE):
         if part == "single":
             single_metrics()
+        elif part == "demo":
+            plain, added = importlib.import_module("benchmarks.demo").added_seconds()
+            header("Figure", "Measured", "Target")
+            target = "at most 5 s" + ("" if added <= 5 else ", **missed**")
+            row("the digits demo with everything on", f"{plain:.1f} s + {added:.1f} s", target)
         elif part == "growth":
             header("Figure", "Measured", "Target")
             for name, value, target, met in importlib.import_module("benchmarks.growth").figures():
