@@ -86,11 +86,11 @@ def is_floating(array: Array) -> bool:
     return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
 
 
-def cast(array: Array, dtype: str, copy: bool = False) -> Array:
+def cast(array: Array, dtype: str) -> Array:
     """The array as a dtype that both libraries name alike."""
     if isinstance(array, Tensor):
-        return array.to(getattr(torch, dtype), copy=copy)
-    return array.astype(dtype, copy=copy)
+        return array.to(getattr(torch, dtype))
+    return array.astype(dtype, copy=False)
 
 
 def real(array: Array) -> Array:

@@ -79,6 +79,14 @@ def class_names(score: Score, names: Sequence[str] | None) -> Sequence[str]:
     return names or [str(number) for number in range(count)]
 
 
+def worst_group(score: Score) -> str | None:
+    """The group that scores worst, if any has a score and the metric has a direction."""
+    groups = {k: v for k, v in score.by_group.items() if isinstance(v, float) and not math.isnan(v)}
+    if not groups or not (direction := direction_of(score.metric)):
+        return None
+    return (min if direction is Direction.MAXIMIZE else max)(groups, key=groups.__getitem__)
+
+
 def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tuple[str, float]]:
     if score.interval:
         yield from zip((f"{key}_ci_low", f"{key}_ci_high"), score.interval, strict=True)
@@ -92,10 +100,9 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
     for kind, parts in (("classes", score.by_class), ("tasks", score.by_task.values())):
         if (scored := sum(not math.isnan(part) for part in parts)) < len(parts):
             yield f"{key}_scored_{kind}", float(scored)
-    if score.by_group and (direction := direction_of(score.metric)):
-        worst = min if direction is Direction.MAXIMIZE else max
-        defined = (value for value in score.by_group.values() if not math.isnan(value))
-        yield f"{key}_worst_group", worst(defined, default=math.nan)
+    if score.by_group and direction_of(score.metric):
+        name = worst_group(score)
+        yield f"{key}_worst_group", math.nan if name is None else score.by_group[name]
 
 
 def _loss(meter: Meter, key: str) -> dict[str, float]:

@@ -295,3 +295,8 @@ class MetricMonitor(LightCallback):
         self._training.load_state_dict(state_dict["training"])
         self.publisher.latest = dict(state_dict["latest"])
         self._is_judged = state_dict["is_judged"]
+
+
+def monitors_of(trainer: Trainer) -> list[MetricMonitor]:
+    """The trainer's monitors."""
+    return [each for each in callbacks_of(trainer) if isinstance(each, MetricMonitor)]

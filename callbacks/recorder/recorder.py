@@ -16,7 +16,7 @@ from lightmeter.callbacks.base import LightCallback
 from lightmeter.callbacks.best import BestMetrics
 from lightmeter.callbacks.monitor.evaluation import named_loaders
 from lightmeter.callbacks.monitor.listener import callbacks_of
-from lightmeter.callbacks.monitor.monitor import MetricMonitor
+from lightmeter.callbacks.monitor.monitor import monitors_of
 from lightmeter.callbacks.recorder import hydra_job, provenance
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
@@ -101,7 +101,7 @@ class RunRecorder(LightCallback):
                 "Multiline",
                 [re.escape(f"{monitor.gauge.prefix}{stem}/{name}") + "$" for stem in stems],
             ]
-            for monitor in _monitors(trainer)
+            for monitor in monitors_of(trainer)
             for name in monitor.gauge.names
         }
         if charts:
@@ -125,10 +125,6 @@ def refuse_sweep_under_ddp(trainer: Trainer) -> None:
         )
 
 
-def _monitors(trainer: Trainer) -> list[MetricMonitor]:
-    return [each for each in callbacks_of(trainer) if isinstance(each, MetricMonitor)]
-
-
 def _stems(trainer: Trainer) -> list[str]:
     names = named_loaders(trainer, "val")
     return [f"val/{name}" for name in names] if len(names) > 1 else ["val"]
@@ -137,7 +133,7 @@ def _stems(trainer: Trainer) -> list[str]:
 def _columns(trainer: Trainer) -> Iterator[str]:
     """The keys by which runs are compared: the best epoch's if they are kept, and the test's."""
     best = "best/" if any(isinstance(each, BestMetrics) for each in callbacks_of(trainer)) else ""
-    for monitor in _monitors(trainer):
+    for monitor in monitors_of(trainer):
         prefix, names = monitor.gauge.prefix, monitor.gauge.names
         yield from (f"{best}{prefix}{stem}/{name}" for stem in _stems(trainer) for name in names)
         yield from (f"{prefix}test/{name}" for name in names)

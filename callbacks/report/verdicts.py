@@ -4,7 +4,7 @@ import math
 from typing import Literal
 
 from lightmeter import metrics as m
-from lightmeter.callbacks.monitor.keys import Results, direction_of
+from lightmeter.callbacks.monitor.keys import Results, worst_group
 from lightmeter.callbacks.report import probes
 from lightmeter.callbacks.report.findings import Line, count_text, printable, score_text
 from lightmeter.callbacks.report.gathered import Gathered
@@ -88,8 +88,5 @@ def _verdict(score: m.Score, guess: Guess) -> Literal["better", "no better", "un
 
 
 def _worst_group(score: m.Score) -> str:
-    groups = {k: v for k, v in score.by_group.items() if isinstance(v, float) and not math.isnan(v)}
-    if not groups or not (direction := direction_of(score.metric)):
-        return ""
-    name = (min if direction is m.Direction.MAXIMIZE else max)(groups, key=groups.__getitem__)
-    return f"{printable(name)}: {score_text(groups[name])}"
+    name = worst_group(score)
+    return "" if name is None else f"{printable(name)}: {score_text(score.by_group[name])}"

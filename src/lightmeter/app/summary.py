@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.monitor.choices import STAGES
 from lightmeter.callbacks.monitor.listener import callbacks_of
-from lightmeter.callbacks.monitor.monitor import MetricMonitor
+from lightmeter.callbacks.monitor.monitor import MetricMonitor, monitors_of
 from lightmeter.callbacks.report import verdicts
 from lightmeter.callbacks.report.findings import Line, guess_text, printable, score_text
 from lightmeter.callbacks.report.gathered import Gathered
@@ -21,7 +22,6 @@ from lightmeter.callbacks.report.report import MetricReport
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
 from lightmeter.metrics import arrays
 
-STAGES = ("train", "val", "test")
 WIDTH = 80
 _MARKS = {"no better": "! ", "unbeatable": "* "}
 
@@ -32,7 +32,7 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
     `fitted` is `callback_metrics` after `fit`: a test clears the module's own values from it.
     """
     callbacks = callbacks_of(trainer)
-    monitors = [each for each in callbacks if isinstance(each, MetricMonitor)]
+    monitors = monitors_of(trainer)
     best = next((each for each in callbacks if isinstance(each, BestMetrics) and each.values), None)
     latest = [each for monitor in monitors for s in monitor.results.values() for each in s]
     values = {k: v for each in latest for k, v in each.headlines.items()}
