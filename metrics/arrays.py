@@ -3,10 +3,12 @@
 Statistics and formulas are written once, for an `Array`: a NumPy view on the CPU, where NumPy is
 several times faster and reading a value is free, and a tensor elsewhere or when a gradient is
 wanted. The `known_*` checks open shortcuts on the CPU; on a tensor they answer False unseen.
+
+On the host, a sum down a lone column is a NumPy scalar and not an array of one: arithmetic on it is
+ten times quicker, and it broadcasts alike. `with_lanes` gives it its axis where one is needed.
 """
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -18,9 +20,8 @@ Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
 
 NUMPY_ON_CPU = True  # Tests turn this off, to run on the CPU what an accelerator runs.
 NO_FLOAT64_DEVICES = {"mps"}
-_HALF_PRECISION = (torch.float16, torch.bfloat16)
-_BLOCK = 512
-_LARGE = 1 << 16
+HALF_PRECISION = {torch.float16, torch.bfloat16}
+_LARGE = 1 << 16  # From here torch's threads repay their start.
 _DOT = 10_000  # From here NumPy's BLAS wakes threads of its own, which compete with torch's.
 
 
@@ -29,9 +30,9 @@ def library(array: Array) -> Any:
     return torch if isinstance(array, Tensor) else np
 
 
-def uses_numpy(tensor: Tensor) -> bool:
-    """Whether work on this tensor's device is done in NumPy."""
-    return tensor.is_cpu and NUMPY_ON_CPU
+def uses_numpy(array: Array) -> bool:
+    """Whether work on this array's device is done in NumPy."""
+    return type(array) is np.ndarray or (array.is_cpu and NUMPY_ON_CPU)
 
 
 def is_on_host(array: Array) -> bool:
@@ -54,13 +55,26 @@ def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
 
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Half precision widened, which is lossless."""
-    return tensor.float() if tensor.dtype in _HALF_PRECISION else tensor
+    return tensor.float() if tensor.dtype in HALF_PRECISION else tensor
+
+
+def as_numpy(value: Any) -> Array:
+    """A tensor, array or number on the host, without its graph and in at least float32."""
+    if type(value) is np.ndarray:
+        return value
+    if not isinstance(value, Tensor):
+        return np.array(value)
+    return (value.float() if value.dtype in HALF_PRECISION else value).numpy(force=True)
 
 
 def as_array(tensor: Tensor) -> Array:
     """The tensor, without its graph, in the form that is fastest on its device."""
-    tensor = at_least_float32(tensor.detach() if tensor.requires_grad else tensor)
-    return tensor.numpy() if uses_numpy(tensor) else tensor
+    return as_numpy(tensor) if uses_numpy(tensor) else at_least_float32(tensor.detach())
+
+
+def with_lanes(values: Array) -> Array:
+    """A value per lane, with an axis for them even if there is only one."""
+    return values if values.ndim else values.reshape(1)
 
 
 def constant(values: Sequence[float], like: Array) -> Array:
@@ -75,15 +89,23 @@ def arange(size: int, like: Array) -> Array:
 
 
 def full(size: int, value: int, like: Array) -> Array:
-    """`size` int64 copies of `value` beside `like`."""
+    """`value` as int64 in each of `size` lanes, beside `like`."""
     if isinstance(like, Tensor):
         return torch.full((size,), value, device=like.device)
-    return np.array([value] * size)
+    return np.int64(value) if size == 1 else np.full(size, value)
 
 
 def is_floating(array: Array) -> bool:
     """Whether the array can hold fractions, and so NaN."""
-    return array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
+    if type(array) is not np.ndarray and isinstance(array, Tensor):
+        return array.is_floating_point()
+    return bool(array.dtype.kind == "f")
+
+
+def is_double(value: Any) -> bool:
+    """Whether this is an array of float64."""
+    wanted = np.float64 if type(value) is np.ndarray else torch.float64
+    return getattr(value, "dtype", None) == wanted
 
 
 def cast(array: Array, dtype: str) -> Array:
@@ -95,18 +117,28 @@ def cast(array: Array, dtype: str) -> Array:
 
 def real(array: Array) -> Array:
     """The array in the widest float type of its device."""
-    if isinstance(array, Tensor):
-        return array.float() if array.device.type in NO_FLOAT64_DEVICES else array.double()
-    if array.size >= _LARGE and array.dtype == np.float32 and array.flags.carray:
-        return torch.from_numpy(array).double().numpy()
-    return array.astype(np.float64, copy=False)
+    if type(array) is np.ndarray:
+        if array.size >= _LARGE and array.dtype == np.float32 and array.flags.carray:
+            return torch.from_numpy(array).double().numpy()
+        return array.astype(np.float64, copy=False)
+    if isinstance(array, np.generic):
+        return np.float64(array)
+    return array.float() if array.device.type in NO_FLOAT64_DEVICES else array.double()
+
+
+def on_all_cores(function: Callable[..., Array], *operands: Array) -> Array:
+    """Arithmetic that both libraries spell alike. Large NumPy arrays borrow torch's threads."""
+    first = operands[0]
+    if type(first) is np.ndarray and first.size >= _LARGE and all(a.flags.carray for a in operands):
+        return function(*map(torch.from_numpy, operands)).numpy()
+    return function(*operands)
 
 
 def known_labels(labels: Array) -> tuple[Array, tuple[float, float] | None]:
     """Labels in a type that is quick and right to compare, and their range if it is known."""
     if is_floating(labels):
         return labels, None
-    if isinstance(labels, Tensor):
+    if type(labels) is not np.ndarray:
         return labels.long(), None  # torch would wrap -1 to uint8's 255.
     span = extremes(labels) if labels.size else None
     if span and labels.size >= _LARGE and labels.dtype == np.int64 and max(map(abs, span)) < 128:
@@ -115,10 +147,10 @@ def known_labels(labels: Array) -> tuple[Array, tuple[float, float] | None]:
 
 
 def known_all(flags: Array) -> bool:
-    """Whether every flag is known to be set."""
-    if type(flags) is np.bool_:
-        return bool(flags)
-    return not isinstance(flags, Tensor) and np.count_nonzero(flags) == flags.size
+    """Whether every flag is known to be set, or every number to be other than 0."""
+    if type(flags) is np.ndarray:
+        return bool(np.count_nonzero(flags) == flags.size if flags.size < 1024 else flags.all())
+    return isinstance(flags, np.generic) and bool(flags)
 
 
 def known_none(flags: Array) -> bool:
@@ -128,15 +160,19 @@ def known_none(flags: Array) -> bool:
 
 def known_within(array: Array, low: float, high: float) -> bool:
     """Whether all values are known to lie in [low, high], which rules out NaN."""
-    if isinstance(array, Tensor) or not array.size:
+    if type(array) is not np.ndarray or not array.size:
         return False
     least, most = extremes(array)
-    return bool(least >= low and most <= high)
+    return least >= low and most <= high
 
 
 def known_finite(array: Array) -> bool:
-    """Whether the array is known to hold no NaN and no infinity."""
-    return not is_floating(array) or known_within(array, -sys.float_info.max, sys.float_info.max)
+    """Whether the array is known to hold no NaN and no infinity: a sum would keep either."""
+    if type(array) is not np.ndarray:
+        return not is_floating(array) or (type(array) is np.float64 and math.isfinite(array))
+    if array.dtype.kind != "f":
+        return True
+    return math.isfinite(np.vdot(array, array) if array.size < _DOT else as_tensor(array).sum())
 
 
 def extremes(array: Array) -> tuple[float, float]:
@@ -154,72 +190,39 @@ def count(flags: Array) -> Array:
 
 def column_sums(values: Array, factor: Array | None = None) -> Array:
     """The sums of `values * factor` down the rows of a matrix; int64 for flags."""
-    if isinstance(values, Tensor):
+    if type(values) is not np.ndarray:
         return (values if factor is None else values * factor).sum(0)
+    rows, columns = values.shape
     if values.dtype.kind == "b":
-        return np.array([np.count_nonzero(values)]) if values.shape[1] == 1 else values.sum(0)
-    if values.shape[1] > 1:  # NumPy's own sum is slow down a few columns.
+        return np.int64(np.count_nonzero(values)) if columns == 1 else values.sum(0)
+    if columns > 1:  # NumPy's own sum is slow down a few columns.
         return (
             np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
         )
-    if len(values) < _DOT:
-        return np.add.reduce(values) if factor is None else values[:, 0] @ factor
+    if rows < _DOT:
+        return np.add.reduce(values, None) if factor is None else np.vdot(values, factor)
     column = as_tensor(values[:, 0])
-    total = column.sum() if factor is None else column @ as_tensor(factor[:, 0])
-    return np.array([total.item()])
+    total = column.sum() if factor is None else column.dot(as_tensor(factor[:, 0]))
+    return np.float64(total.item())
+
+
+def row_sums(values: Array, factor: Array) -> Array:
+    """The sums of `values * factor` along the rows of a matrix, which are lanes."""
+    if type(values) is np.ndarray and len(values) == 1 and values.size < _DOT:
+        return np.vdot(values, factor)
+    return (values * factor).sum(-1)
 
 
 def sums_by_index(index: Array, size: int, weights: Array | None = None) -> Array:
     """The total weight at each index below `size`; int64 counts without weights."""
-    index = index.reshape(-1)
-    if not isinstance(index, Tensor):
+    index = index.ravel()
+    if type(index) is np.ndarray:
         if weights is None:
-            return np.bincount(index, minlength=size)
-        return real(np.bincount(index, weights.reshape(-1), size))
+            return np.bincount(index, None, size)
+        return real(np.bincount(index, weights.ravel(), size))
     # torch.bincount would wait for the device to learn its output's size.
     weights = index.new_ones(()).expand_as(index) if weights is None else weights.reshape(-1)
     return weights.new_zeros(size).index_add(0, index, weights)
-
-
-def best_class(scores: Tensor, axis: int) -> tuple[Array, Array]:
-    """The highest score along `axis` (NaN if there is one) and the first index that has it."""
-    scores = scores.detach() if scores.requires_grad else scores
-    classes = scores.shape[axis]
-    if not (uses_numpy(scores) and scores.numel()):
-        return tuple(scores.max(axis))  # type: ignore[return-value]
-    inner, cells = axis < scores.ndim - 1, scores.numel() // classes
-    if cells >= 2048 and classes <= (255 if inner else 16):
-        return _best_plane(scores, axis)
-    if inner or classes < 32:
-        return tuple(scores.max(axis))  # type: ignore[return-value]
-    if classes >= 4 * _BLOCK and scores.numel() >= 1 << 21:
-        return _best_block(scores)
-    rows = as_array(scores).reshape(-1, classes)
-    index = rows.argmax(1)
-    return rows.take(index + np.arange(0, rows.size, classes)), index
-
-
-def _best_plane(scores: Tensor, axis: int) -> tuple[Array, Array]:
-    """Few classes: byte arithmetic on a plane per class beats a search in every cell."""
-    array, classes = as_array(scores), scores.shape[axis]
-    if axis == array.ndim - 1:
-        planes = array.reshape(-1, classes).T.copy()[None]
-    else:
-        planes = array.reshape(math.prod(array.shape[:axis]), classes, -1)
-    best = np.maximum.reduce(planes, 1, keepdims=True)
-    from_end = (planes == best).view(np.uint8)
-    from_end *= np.arange(classes, dtype=np.uint8)[::-1, None]
-    return best, np.subtract(classes - 1, np.maximum.reduce(from_end, 1), dtype=np.int64)
-
-
-def _best_block(scores: Tensor) -> tuple[Array, Array]:
-    """Many classes: `amax` finds the best block on all cores, and only that one is searched."""
-    classes = scores.shape[-1]
-    last = classes - _BLOCK  # The last block overlaps its neighbour, so that all are whole.
-    peaks = [scores.unfold(-1, _BLOCK, _BLOCK).amax(-1), scores[..., last:].amax(-1, keepdim=True)]
-    start = (torch.cat(peaks, -1).argmax(-1, keepdim=True) * _BLOCK).clamp(max=last)
-    best, offset = best_class(scores.gather(-1, start + torch.arange(_BLOCK)), scores.ndim - 1)
-    return best, start.numpy().reshape(-1) + offset
 
 
 def map_arrays(function: Callable[[Array], Any], tree: Any) -> Any:
@@ -249,5 +252,5 @@ def to_host(tree: Any) -> Any:
 
 
 def quietly() -> np.errstate:
-    """A context in which NumPy gives NaN and inf without a warning, as torch does."""
+    """A context, or a decorator, in which NumPy gives NaN and inf without a warning, as torch does."""
     return np.errstate(all="ignore")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightmeter import naming
 from lightmeter.metrics import outcomes
-from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.arrays import Array, row_sums
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.core.registry import register
@@ -29,6 +29,7 @@ from lightmeter.metrics.statistics import (
     PairCounts,
     Statistic,
 )
+from lightmeter.metrics.statistics.counts import Outcomes
 
 MAX_CONFUSION_CLASSES = 8192
 
@@ -86,18 +87,19 @@ class ClassAverage(CategoricalMetric):
         super().__post_init__()
         self._set(average=naming.one_of("average", self.average, ("macro", "micro", "weighted")))
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         """The score of one class against the rest."""
         raise NotImplementedError
 
     def formula(self, totals: ClassTotals) -> Array:
         if self.average == "micro":
-            return self.of_counts(Counts(*((n * totals.scored).sum(-1) for n in totals.counts)))
-        weights = totals.scored if self.average == "macro" else totals.labelled
-        return ratio((self.of_counts(totals.counts) * weights).sum(-1), weights.sum(-1))
+            return self.of_counts(Counts(*(row_sums(n, totals.scored) for n in totals.counts)))
+        if self.average == "macro":
+            return ratio(row_sums(self.of_counts(totals), totals.scored), totals.classes)
+        return ratio(row_sums(self.of_counts(totals), totals.labelled), totals.labelled.sum(-1))
 
     def by_class(self, totals: ClassTotals) -> Array:
-        return defined_where(totals.scored, self.of_counts(totals.counts))
+        return defined_where(totals.scored > 0, self.of_counts(totals))
 
 
 @register()
@@ -132,7 +134,7 @@ class CategoricalBalancedAccuracy(CategoricalMetric):
     """The mean recall of the classes that are present."""
 
     def formula(self, totals: ClassTotals) -> Array:
-        return mean_of_defined(ratio(totals.hits, totals.labelled, math.nan))
+        return mean_of_defined(ratio(totals.tp, totals.labelled, math.nan))
 
 
 @register()
@@ -140,7 +142,7 @@ class CategoricalBalancedAccuracy(CategoricalMetric):
 class CategoricalPrecision(ClassAverage, Smoothed):
     """tp / (tp + fp), averaged over classes."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.precision(counts, self.eps)
 
 
@@ -149,7 +151,7 @@ class CategoricalPrecision(ClassAverage, Smoothed):
 class CategoricalRecall(ClassAverage, Smoothed):
     """tp / (tp + fn), averaged over classes."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.recall(counts, self.eps)
 
 
@@ -158,7 +160,7 @@ class CategoricalRecall(ClassAverage, Smoothed):
 class CategoricalF1(ClassAverage, Smoothed):
     """The harmonic mean of precision and recall, averaged over classes."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.f_beta(counts, 1, self.eps)
 
 
@@ -167,7 +169,7 @@ class CategoricalF1(ClassAverage, Smoothed):
 class CategoricalFBeta(ClassAverage, Smoothed, Beta):
     """F-beta, averaged over classes."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.f_beta(counts, self.beta, self.eps)
 
 
@@ -175,7 +177,7 @@ class CategoricalFBeta(ClassAverage, Smoothed, Beta):
 class CategoricalSpecificity(ClassAverage):
     """tn / (tn + fp), averaged over classes."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.specificity(counts)
 
 
@@ -183,7 +185,7 @@ class CategoricalSpecificity(ClassAverage):
 class CategoricalNegativePredictiveValue(ClassAverage):
     """tn / (tn + fn), averaged over classes."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.negative_predictive_value(counts)
 
 
@@ -191,7 +193,7 @@ class CategoricalNegativePredictiveValue(ClassAverage):
 class CategoricalJaccard(ClassAverage):
     """Intersection over union, averaged over classes. For segmentation maps, set `class_dim=1`."""
 
-    def of_counts(self, counts: Counts) -> Array:
+    def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.jaccard(counts)
 
 
@@ -246,10 +248,10 @@ def _is_in_top(cells: ClassCells, k: int) -> Array:
 
 
 def _beyond_chance(totals: ClassTotals) -> Array:
-    chance = (totals.labelled * totals.predicted).sum(-1)
-    return totals.hits.sum(-1) * totals.labelled.sum(-1) - chance
+    chance = row_sums(totals.labelled, totals.predicted)
+    return totals.tp.sum(-1) * totals.labelled.sum(-1) - chance
 
 
 def _disagreement(first: Array, second: Array) -> Array:
     """The weight of pairs from the two whose classes differ: exactly 0 for one shared class."""
-    return (first * (second.sum(-1)[..., None] - second)).sum(-1)
+    return row_sums(first, second.sum(-1)[..., None] - second)

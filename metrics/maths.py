@@ -7,10 +7,9 @@ from lightmeter.metrics.arrays import Array, known_all, library
 
 def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
     """`numerator / denominator`, and `empty` where the denominator is 0."""
-    defined = denominator != 0
-    if known_all(defined):
+    if known_all(denominator):
         return numerator / denominator
-    xp = library(denominator)
+    xp, defined = library(denominator), denominator != 0
     return xp.where(defined, numerator / xp.where(defined, denominator, 1), empty)
 
 

@@ -1,9 +1,9 @@
 """Formulas of the four outcomes, and their options, for binary and categorical metrics alike."""
 
-from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.arrays import Array, known_all
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.maths import ratio
-from lightmeter.metrics.statistics import Counts
+from lightmeter.metrics.statistics.counts import Outcomes
 
 
 @options
@@ -34,36 +34,42 @@ class Beta(CellMetric):
         self._set_number("beta", 0)
 
 
-def precision(counts: Counts, eps: float) -> Array:
+def precision(counts: Outcomes, eps: float) -> Array:
     """tp / (tp + fp)."""
-    return _smoothed(counts.tp, counts.tp + counts.fp, eps)
+    return _smoothed(counts.tp, counts.predicted, eps)
 
 
-def recall(counts: Counts, eps: float) -> Array:
+def recall(counts: Outcomes, eps: float) -> Array:
     """tp / (tp + fn)."""
-    return _smoothed(counts.tp, counts.tp + counts.fn, eps)
+    return _smoothed(counts.tp, counts.labelled, eps)
 
 
-def f_beta(counts: Counts, beta: float, eps: float) -> Array:
+def f_beta(counts: Outcomes, beta: float, eps: float) -> Array:
     """The weighted harmonic mean of precision and recall."""
-    p, r = precision(counts, eps), recall(counts, eps)
-    return ratio((1 + beta**2) * p * r, beta**2 * p + r)
+    labelled, predicted = counts.labelled, counts.predicted
+    between = (beta**2 * labelled + predicted) / (1 + beta**2)
+    if not (known_all(labelled) and known_all(predicted)):  # Recall or precision is 0/0.
+        between = between * ((labelled != 0) & (predicted != 0))
+    return _smoothed(counts.tp, between, eps)
 
 
-def specificity(counts: Counts) -> Array:
+def specificity(counts: Outcomes) -> Array:
     """tn / (tn + fp)."""
-    return ratio(counts.tn, counts.tn + counts.fp)
+    return ratio(tn := counts.tn, tn + counts.fp)
 
 
-def negative_predictive_value(counts: Counts) -> Array:
+def negative_predictive_value(counts: Outcomes) -> Array:
     """tn / (tn + fn)."""
-    return ratio(counts.tn, counts.tn + counts.fn)
+    return ratio(tn := counts.tn, tn + counts.fn)
 
 
-def jaccard(counts: Counts) -> Array:
+def jaccard(counts: Outcomes) -> Array:
     """tp / (tp + fp + fn)."""
-    return ratio(counts.tp, counts.tp + counts.fp + counts.fn)
+    return ratio(counts.tp, counts.predicted + counts.fn)
 
 
 def _smoothed(part: Array, whole: Array, eps: float) -> Array:
-    return (part + eps) / (whole + eps) * (whole != 0) if eps else ratio(part, whole)
+    if not eps:
+        return ratio(part, whole)
+    smoothed = (part + eps) / (whole + eps)
+    return smoothed if known_all(whole) else smoothed * (whole != 0)

@@ -218,11 +218,14 @@ def _squared_error(cells: Cells, bounded: bool) -> tuple[Array, Array]:
 
 
 def _absolute_error(cells: Cells, bounded: bool) -> Array:
-    return abs(_error(cells, bounded))
+    return arrays.on_all_cores(abs, _error(cells, bounded))
 
 
 def _relative_error(cells: Cells) -> Array:
-    return _absolute_error(cells, False) / abs(cells.targets).clip(sys.float_info.epsilon)
+    def relative(error: Array, targets: Array) -> Array:
+        return abs(error) / abs(targets).clip(sys.float_info.epsilon)
+
+    return arrays.on_all_cores(relative, cells.error, cells.targets)
 
 
 def _explained(residual: Array, total: Array) -> Array:

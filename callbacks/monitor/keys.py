@@ -32,8 +32,9 @@ def step_values(meter: Meter, stem: str) -> dict[str, float]:
     values = _loss(meter, stem + "loss_step")
     if not meter.metrics.is_empty:
         for path, value in meter.metrics.values().items():
-            for key, number in _scalars(stem + "/".join(path), value):
-                values[key + "_step"] = number
+            key = stem + "/".join(path)
+            for name, number in [(key, value)] if type(value) is float else _scalars(key, value):
+                values[name + "_step"] = number
     return values
 
 

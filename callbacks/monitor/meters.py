@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from lightmeter.callbacks.monitor.step_reader import Step
 from lightmeter.metrics import Running, arrays
 from lightmeter.metrics.streaming.ranks import exchange
 
+Share: TypeAlias = list[Any]  # a meter's states and its loss's sums, on the host
 _LOSSES_AT_ONCE = 1024
 
 
@@ -36,7 +37,7 @@ class MeanLoss:
             if len(self._waiting) == _LOSSES_AT_ONCE:
                 self.sums()
         elif weight := float(weight):  # The mean of no rows is NaN, and counts for nothing.
-            self._total += loss.item() * weight
+            self._total += loss.tolist() * weight
             self._weight += weight
 
     def sums(self) -> list[Any]:
@@ -92,10 +93,10 @@ class Meter:
         """An empty meter of the same metrics."""
         return Meter(self.metrics.fresh())
 
-    def merge(self, other: "Meter") -> None:
-        """Take in what another, on the host, has seen."""
-        self.metrics.merge(other.metrics)
-        self.loss.add(*other.loss.sums())
+    def add(self, share: Share) -> None:
+        """Take in what another has seen."""
+        self.metrics.add(share[0])
+        self.loss.add(*share[1])
 
     def reset(self) -> None:
         """Forget everything."""
@@ -110,6 +111,15 @@ class Meter:
         """Replace the state."""
         self.metrics.load_state_dict(state["metrics"])
         self.loss = MeanLoss(state["loss"])
+
+
+def shares_of(meters: Sequence[Meter]) -> list[Share]:
+    """What each meter has seen, in one read from the device."""
+    shares, is_on_host = [], True
+    for meter in meters:
+        shares.append([meter.metrics.states(), meter.loss.sums()])
+        is_on_host &= meter.metrics.is_on_host and meter.loss.is_on_host
+    return shares if is_on_host else arrays.to_host(shares)
 
 
 @dataclass(frozen=True)
@@ -132,15 +142,10 @@ class Ranks:
 
     def gather(self, meters: Sequence[Meter]) -> list[Meter]:
         """Copies on the host that hold every rank's rows: one read, and one exchange."""
-        own = [[meter.metrics.states(), meter.loss.sums()] for meter in meters]
-        if not all(meter.metrics.is_on_host and meter.loss.is_on_host for meter in meters):
-            own = arrays.to_host(own)
-        everyones = [own] if self.shard is None else exchange(own, shard=self.shard)
-        copies = []
-        for meter, shares in zip(meters, zip(*everyones, strict=True), strict=True):
-            copies.append(Meter(meter.metrics.of_shares(states for states, _ in shares)))
-            for _, sums in shares:
-                copies[-1].loss.add(*sums)
+        own, copies = shares_of(meters), [meter.fresh() for meter in meters]
+        for shares in [own] if self.shard is None else exchange(own, shard=self.shard):
+            for copy, share in zip(copies, shares, strict=True):
+                copy.add(share)
         return copies
 
 
@@ -167,14 +172,11 @@ class TrainingMeters:
     def collect(self, ranks: Ranks) -> None:
         """Move every rank's live rows on. All ranks must call this."""
         if self.has_news:
-            (news,) = ranks.gather([self.live])
+            (news,) = shares_of([self.live] if ranks.shard is None else ranks.gather([self.live]))
             self.live.reset()
             self.has_news = False
-            self.epoch.merge(news)
-            if self.window.is_empty:
-                self.window = news
-            else:
-                self.window.merge(news)
+            self.epoch.add(news)
+            self.window.add(news)
 
     def end_epoch(self) -> None:
         """Start the next epoch's state."""

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
@@ -15,8 +17,7 @@ class Publisher:
     def __init__(self, shown: Sequence[str] = ()) -> None:
         self.theirs: set[str] = set()  # keys that the module logs itself
         self.latest: dict[str, float] = {}
-        self._shown = shown
-        self._is_shown: dict[str, bool] = {}
+        self._shown = tuple(shown)
         self._posted: dict[str, Tensor] = {}
 
     def post(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
@@ -26,7 +27,8 @@ class Publisher:
         self._posted.update(posted)
         self.latest.update(values)
         trainer.callback_metrics.update(posted)
-        trainer.progress_bar_metrics.update({k: v for k, v in values.items() if self._shows(k)})
+        if shown := _matching(self._shown, tuple(values)):
+            trainer.progress_bar_metrics.update({key: values[key] for key in shown})
         return values
 
     def ours(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
@@ -42,16 +44,15 @@ class Publisher:
                 self.theirs.add(key)
                 self.latest.pop(key, None)
 
-    def _shows(self, key: str) -> bool:
-        if key not in self._is_shown:
-            self._is_shown[key] = any(fnmatchcase(key, pattern) for pattern in self._shown)
-        return self._is_shown[key]
+
+@lru_cache(maxsize=64)
+def _matching(patterns: tuple[str, ...], keys: tuple[str, ...]) -> list[str]:
+    return [key for key in keys if any(fnmatchcase(key, pattern) for pattern in patterns)]
 
 
 def as_tensors(values: Mapping[str, float]) -> dict[str, Tensor]:
     """Values in the form that `trainer.callback_metrics` holds."""
-    tensors = torch.tensor(list(values.values()), dtype=torch.float64).unbind()
-    return dict(zip(values, tensors, strict=True))
+    return {key: torch.from_numpy(np.array(value, np.float64)) for key, value in values.items()}
 
 
 def write(trainer: Trainer, values: dict[str, float], step: int) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.report import probes
-from lightmeter.metrics import Score
+from lightmeter.metrics import Score, arrays
 from lightmeter.metrics.core.head import Census, Head, States, Summaries
 from lightmeter.metrics.reading.readers import Reader
 from lightmeter.metrics.statistics import Statistic
@@ -22,7 +22,7 @@ class Gathered:
             if path in results.scores
         }
         self._names = {each: name for name, each in head.statistics.items() if name in states}
-        self._summaries = Summaries(head, states)
+        self._summaries = Summaries(head, arrays.map_arrays(arrays.with_lanes, states))
 
     @classmethod
     def of(cls, results: Results) -> list["Gathered"]:

@@ -26,7 +26,7 @@ def tables(head: Gathered, classes: Sequence[str] | None) -> Iterator[Table]:
         for name, score in head.scores.items():
             if score.by_class and name.removeprefix("categorical_") not in columns:
                 columns[name] = score.by_class
-        yield _table("class", names_for(classes, len(counts.tp)), counts.tp + counts.fn, columns)
+        yield _table("class", names_for(classes, len(counts.tp)), counts.labelled, columns)
     for kind in ("task", "group"):
         scores = {
             name: (getattr(score, f"by_{kind}"), getattr(score, f"support_by_{kind}"))

@@ -16,9 +16,8 @@ from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.core.metric import Direction, Metric
 from lightmeter.metrics.maths import defined_where, mean_of_defined
-from lightmeter.metrics.reading.batch import given
 from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.statistics import CoMoments, Counts, State
+from lightmeter.metrics.statistics import State
 
 Class = TypeVar("Class", bound=type)
 
@@ -120,17 +119,18 @@ class CellMetric(Metric):
         return Reader(**self.reading)
 
     def evaluate(self, census: State, *summaries: Any) -> Any:
-        support, first = census["support"], summaries[0]
-        if arrays.is_on_host(support) and support.size == 1 and "nans" not in census and support[0]:
-            if type(first) in (Counts, CoMoments):  # Scalars are ten times quicker than arrays.
-                return self.formula(first._make([lanes[0] for lanes in first]))
-            if arrays.is_on_host(values := self.formula(*summaries)):
-                return values[0]
-        return arrays.map_arrays(lambda values: values[0], self.by_group(census, *summaries))
+        support = census["support"]
+        if isinstance(support, np.generic) and support and "nans" not in census:
+            values = self.formula(*summaries)  # of one sound lane
+            if isinstance(values, float):
+                return values
+        else:
+            values = self.by_group(census, *summaries)
+        return arrays.map_arrays(lambda groups: arrays.with_lanes(groups)[0], values)
 
     def by_lane(self, census: State, *summaries: Any) -> Any:
         """The formula's values, NaN in a lane that has no cells or met a NaN prediction."""
-        values = self.formula(*summaries)
+        values = arrays.map_arrays(arrays.with_lanes, self.formula(*summaries))
         defined = None if self.is_count else census["support"] > 0
         if "nans" in census:
             clean = census["nans"] == 0
@@ -196,8 +196,7 @@ class MetricLoss(torch.nn.Module):
     ) -> Tensor:
         """The loss for one batch."""
         plan = self.metric.plan
-        extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
-        plan.warn_of_unused(extras)
+        extras = plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         value, (states,) = plan.call(inputs, targets, extras, differentiable=True)
         (head,) = plan.heads
         census = states[head.needs[0][0]]

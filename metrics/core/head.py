@@ -1,11 +1,10 @@
 """The metrics that read one pair of inputs and targets, and the passes they share."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from lightmeter.metrics import arrays
@@ -45,7 +44,7 @@ class Census(Statistic):
     def from_batch(self, cells: Any) -> State:
         if self.reader is not None:
             return dict(cells.census)
-        return {"doubles": 1} if getattr(cells.inputs, "dtype", None) == torch.float64 else {}
+        return {"doubles": 1} if arrays.is_double(cells.inputs) else {}
 
 
 @dataclass
@@ -91,6 +90,7 @@ class Head:
                 if groups and hasattr(member.metric, "by_group")
             ]
             self.grouped_needs.append(enrol(member, grouped) if grouped else ())
+        self._faults = {name: s.faults for name, s in self.statistics.items() if s.faults}
         self._last_checked: tuple[Any, bool] = None, False
         self.eager = [p for p in passes.values() if p.reader is None or p.reader.eager]
         self.deferrable = [p for p in passes.values() if p.reader and not p.reader.eager]
@@ -133,7 +133,7 @@ class Head:
 
     def summarise(self, batch: Batch) -> States:
         """The states of every statistic for a batch as the caller passed it."""
-        states = self.summarise_eagerly(batch)
+        states = self.summarise_eagerly(batch) if self.eager else {}
         if self.deferrable:
             tensors = batch.as_tensors(self.keywords)
             form = signature(tensors.inputs, tensors.targets, tensors.extras)
@@ -158,32 +158,31 @@ class Head:
 
     def summarise_checked(self, batch: Batch, divisible: bool) -> States:
         """The states of the other statistics, for tensors that passed `check`."""
-        cells = batch.targets.numel()
-        if cells <= _CELLS_AT_ONCE or not divisible or not batch.inputs.is_cpu:
+        if not divisible or (cells := batch.targets.numel()) <= _CELLS_AT_ONCE:
+            return _run(batch, self.deferrable)
+        if not batch.inputs.is_cpu:
             return _run(batch, self.deferrable)
         states: States = {}
         for part in batch.split(math.ceil(len(batch.targets) * _CELLS_AT_ONCE / cells)):
             states = self.merge(states, _run(part, self.deferrable))
         return states
 
+    @arrays.quietly()
     def merge(self, first: States, second: States) -> States:
         """The states of two disjoint sets of rows together."""
-        if not first:
-            return dict(second)
-        merged = dict(first)
-        with arrays.quietly():
-            for name, state in second.items():
-                held = first.get(name)
-                merged[name] = state if held is None else self.statistics[name].merge(held, state)
+        merged = {**first, **second}
+        for name in first.keys() & second.keys():
+            merged[name] = self.statistics[name].merge(first[name], second[name])
         return merged
 
-    def faults(self, states: States, tolerated: str | None = None) -> Iterator[tuple[Any, str]]:
+    def faults(self, states: States, tolerated: str | None = None) -> list[tuple[Any, str]]:
         """Each count of wrong values that may be above 0, with its explanation."""
-        for name, state in states.items():
-            faults = self.statistics[name].faults if state else {}
-            for entry in state:
+        found = []
+        for name, faults in self._faults.items():
+            for entry in states.get(name, ()):
                 if entry in faults and entry != tolerated:
-                    yield state[entry], faults[entry]
+                    found.append((states[name][entry], faults[entry]))
+        return found
 
     def raise_faults(self, states: States, tolerated: str | None = None) -> None:
         """Raise `ValueError` if a wrong value was counted. This reads the counts."""
@@ -216,12 +215,14 @@ class Summaries:
 
     def __call__(self, names: Sequence[str]) -> list[Any] | None:
         """The summaries with these names; None if there are no names, or one was not gathered."""
+        finished, found = self._finished, []
         for name in names:
-            if name not in self._finished:
+            if name not in finished:
                 if name not in self._states:
                     return None
-                self._finished[name] = self._statistics[name].finish(self._states[name])
-        return [self._finished[name] for name in names] or None
+                finished[name] = self._statistics[name].finish(self._states[name])
+            found.append(finished[name])
+        return found or None
 
 
 def is_divisible(batch: Batch, layouts: Sequence[Layout]) -> bool:
@@ -229,13 +230,13 @@ def is_divisible(batch: Batch, layouts: Sequence[Layout]) -> bool:
     return batch.is_row_aligned() and all(layout.class_axis != 0 for layout in layouts)
 
 
+@arrays.quietly()
 def _run(batch: Batch, passes: Sequence[Pass]) -> States:
     states: States = {}
-    with arrays.quietly():
-        for shared in passes:
-            cells = batch if shared.reader is None else shared.reader.read(batch)
-            for name, statistic in shared.statistics.items():
-                states[name] = statistic.from_batch(cells)
+    for shared in passes:
+        cells = batch if shared.reader is None else shared.reader.read(batch)
+        for name, statistic in shared.statistics.items():
+            states[name] = statistic.from_batch(cells)
     return states
 
 

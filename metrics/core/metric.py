@@ -8,7 +8,7 @@ from typing import Any, ClassVar, get_origin
 from lightmeter import naming
 from lightmeter.metrics.core.head import Member
 from lightmeter.metrics.core.plan import Plan
-from lightmeter.metrics.reading.batch import Batch, given
+from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.statistics.base import State, Statistic
 from lightmeter.metrics.statistics.foreign import BatchMean
@@ -46,8 +46,7 @@ class Measure:
         **extras: Any,
     ) -> Any:
         """The value for this batch alone."""
-        extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
-        self.plan.warn_of_unused(extras)
+        extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         return self.plan.call(inputs, targets, extras, self.tolerated_fault)[0]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -30,6 +30,17 @@ class Plan:
         )
         self._warned = False
 
+    def given(
+        self, mask: Any, sample_weight: Any, lt_mask: Any, gt_mask: Any, extras: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The keywords of a call that are not None. One that no member takes gets a warning."""
+        if not extras and mask is sample_weight is lt_mask is gt_mask is None:
+            return extras
+        named = zip(CELL_KEYWORDS, (mask, sample_weight, lt_mask, gt_mask), strict=True)
+        extras = {name: value for name, value in (*named, *extras.items()) if value is not None}
+        self.warn_of_unused(extras)
+        return extras
+
     def warn_of_unused(self, extras: Mapping[str, Any]) -> None:
         """Warn, once, of a keyword that no member takes."""
         if self._warned or self.takes_any_keyword or self.keywords.issuperset(extras):
@@ -37,7 +48,7 @@ class Plan:
         self._warned = True
         unused = next(name for name in extras if name not in self.keywords)
         hint = suggestion(unused, sorted(self.keywords))
-        warnings.warn(f"No metric here takes {unused!r}, so it is ignored. {hint}", stacklevel=3)
+        warnings.warn(f"No metric here takes {unused!r}, so it is ignored. {hint}", stacklevel=4)
 
     def call(
         self,
@@ -53,13 +64,13 @@ class Plan:
             own = head.select(inputs, targets, extras)
             batch = None if own is None else Batch(*own, differentiable)
             states = {} if batch is None else head.summarise(batch)
-            counts = [count for count, _ in head.faults(states, tolerated)]
             faulty: Any = None
-            if any(isinstance(count, Tensor) and not count.is_cpu for count in counts):
-                faulty = sum(counts) > 0
-            elif counts:
-                head.raise_faults(states, tolerated)
-            values.update(self._values(head, states, batch, faulty))
+            if faults := head.faults(states, tolerated):
+                if any(isinstance(count, Tensor) and not count.is_cpu for count, _ in faults):
+                    faulty = sum(count for count, _ in faults) > 0
+                else:
+                    head.raise_faults(states, tolerated)
+            values.update(_results(head, states, batch, faulty))
             all_states.append(states)
         return self.nested(values, TensorDict), all_states
 
@@ -67,7 +78,7 @@ class Plan:
         """The result for each head's states, as tensors on their device."""
         values = {}
         for head, states in zip(self.heads, all_states, strict=True):
-            values.update(self._values(head, states))
+            values.update(_results(head, states))
         return self.nested(values, TensorDict)
 
     def nested(self, values: Mapping[Path, Any], mapping: Callable[[], Any]) -> Any:
@@ -82,29 +93,30 @@ class Plan:
             level[member.path[-1]] = values[member.path]
         return result
 
-    @staticmethod
-    def _values(
-        head: Head, states: States, batch: Batch | None = None, faulty: Tensor | None = None
-    ) -> dict[Path, Any]:
-        summaries, values = Summaries(head, states), {}
-        with arrays.quietly():
-            for (_, path, metric), needs in zip(head.members, head.needs, strict=True):
-                if batch is not None and head.eager and head.statistics[needs[1]] in batch.memo:
-                    values[path] = batch.memo[head.statistics[needs[1]]]  # with its gradient
-                elif found := summaries(needs):
-                    wide = metric.is_count or "doubles" in found[0]
-                    values[path] = _as_result(metric.evaluate(*found), wide, faulty)
-                else:
-                    values[path] = torch.tensor(math.nan)
-        return values
+
+@arrays.quietly()
+def _results(
+    head: Head, states: States, batch: Batch | None = None, faulty: Tensor | None = None
+) -> dict[Path, Any]:
+    summaries, values = Summaries(head, states), {}
+    for (_, path, metric), needs in zip(head.members, head.needs, strict=True):
+        if head.eager and batch is not None and head.statistics[needs[1]] in batch.memo:
+            values[path] = batch.memo[head.statistics[needs[1]]]  # with its gradient
+        elif found := summaries(needs):
+            wide = metric.is_count or "doubles" in found[0]
+            values[path] = _as_result(metric.evaluate(*found), wide, faulty)
+        else:
+            values[path] = torch.tensor(math.nan)
+    return values
 
 
 def _as_result(value: Any, wide: bool, faulty: Tensor | None) -> Any:
-    if isinstance(value, Mapping):
-        return TensorDict({key: _as_result(part, wide, faulty) for key, part in value.items()})
-    if isinstance(value, list | tuple):
-        return [_as_result(part, wide, faulty) for part in value]
-    if not isinstance(value, Tensor):
-        return torch.from_numpy(np.array(value, dtype=np.float64 if wide else np.float32))
-    value = arrays.real(value) if wide else value.float()
-    return value if faulty is None else value.masked_fill(faulty, math.nan)
+    if not isinstance(value, float):
+        if isinstance(value, Tensor):
+            value = arrays.real(value) if wide else value.float()
+            return value if faulty is None else value.masked_fill(faulty, math.nan)
+        if isinstance(value, Mapping):
+            return TensorDict({key: _as_result(part, wide, faulty) for key, part in value.items()})
+        if isinstance(value, list | tuple):
+            return [_as_result(part, wide, faulty) for part in value]
+    return torch.from_numpy(np.array(value, np.float64 if wide else np.float32))

@@ -191,10 +191,11 @@ class BaseMetric(BinaryMetric):
     def _rates(self, cells: Cells, states: States) -> Array:
         census, *summaries = self._summaries(states)
         defined = (census["support"] > 0) & (census.get("nans", 0) == 0)
-        return arrays.to_host(defined_where(defined, self.rate(cells, *summaries)))
+        rates = arrays.with_lanes(self.rate(cells, *summaries))
+        return arrays.to_host(defined_where(defined, rates))
 
     def _per_task(self, lanes: Array) -> Any:
-        return lanes if self.task_names else float(lanes[0])
+        return lanes if self.task_names else float(lanes.item())
 
     def _shown_options(self) -> str:
         changed = (o for o in READING_OPTIONS if getattr(self, o) != getattr(BinaryMetric, o))

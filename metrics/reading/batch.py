@@ -12,15 +12,12 @@ from lightmeter.metrics.arrays import Array
 CELL_KEYWORDS = ("mask", "sample_weight", "lt_mask", "gt_mask")
 
 
-def given(*cell_arguments: Any, extras: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of a call that are not None; `cell_arguments` follow `CELL_KEYWORDS`."""
-    pairs = (*zip(CELL_KEYWORDS, cell_arguments, strict=True), *extras.items())
-    return {name: value for name, value in pairs if value is not None}
-
-
 @dataclass(slots=True)
 class Batch:
-    """Inputs, targets and keywords. `memo` holds what several readers of the batch can share."""
+    """Inputs, targets and keywords. `memo` holds what several readers of the batch can share.
+
+    Readers are given tensors, or NumPy arrays where that is what the backlog kept.
+    """
 
     inputs: Any
     targets: Any
@@ -42,8 +39,8 @@ class Batch:
 
     def array(self, value: Any) -> Array:
         """A value as an array on the inputs' device."""
-        if arrays.is_on_host(value) and arrays.uses_numpy(self.inputs) and not self.differentiable:
-            return value
+        if not self.differentiable and arrays.uses_numpy(self.inputs):
+            return arrays.as_numpy(value)
         tensor = arrays.as_tensor(value, self.inputs.device)
         return arrays.at_least_float32(tensor) if self.differentiable else arrays.as_array(tensor)
 

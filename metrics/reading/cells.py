@@ -1,5 +1,6 @@
 """A batch as statistics see it. Masks, weights, tasks and groups are applied here, once."""
 
+import operator
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,7 @@ class Cells:
     # Both may share the caller's memory, and floats may be float32: see `arrays.real`.
     inputs: Array  # scores, or for classes the predicted labels
     targets: Array
+    support: Array  # the weight of each lane
 
     def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
         self.batch = batch
@@ -36,6 +38,7 @@ class Cells:
         self.weight: Array | None = None  # None: every valid cell counts once
         self.lane: Array | None = None  # None: a cell's lane is its column
         self.census: dict[str, Any] = {}
+        self._error: Array | None = None
 
     def matrix(self, value: Any) -> Array:
         """A value per cell, in the layout of the cells."""
@@ -73,30 +76,38 @@ class Cells:
         """The values, with `fill` in dropped cells."""
         return values if self.valid is None else library(values).where(self.valid, values, fill)
 
-    @cached_property
+    @property
     def error(self) -> Array:
-        """Inputs less targets. A difference only rounds its last bit, so it is widened after."""
-        return arrays.real(self.inputs - self.targets)
+        """Inputs less targets. A difference only rounds its last bit, so it is not widened."""
+        if self._error is None:
+            self._error = arrays.on_all_cores(operator.sub, self.inputs, self.targets)
+        return self._error
 
-    @cached_property
-    def support(self) -> Array:
-        """The weight of each lane."""
+    def weigh(self) -> None:
+        """Set `support`, once it is settled which cells count."""
         if self.valid is not None:
-            return self.sum(self.valid)
-        if self.weight is None and self.lane is None:
-            return arrays.full(self.lanes, len(self.targets), self.targets)
-        return self.sum(library(self.targets).ones_like(self.targets, dtype=bool))
+            self.support = self.count(self.valid)
+        elif self.weight is None and self.lane is None:
+            self.support = arrays.full(self.lanes, len(self.targets), self.targets)
+        else:
+            self.support = self.count(library(self.targets).ones_like(self.targets, dtype=bool))
+
+    def count(self, flags: Array) -> Array:
+        """The weight of the flagged cells in each lane; int64 without weights."""
+        if self.weight is not None:
+            return self._by_lane(arrays.real(flags), self.weight)
+        if self.lane is not None:
+            return self._count(self.lane, self.lanes, self.among_valid(flags))
+        return arrays.column_sums(flags if self.valid is None else flags & self.valid)
 
     def sum(self, values: Array, times: Array | None = None) -> Array:
-        """The weighted sum of `values * times` in each lane; int64 for unweighted flags."""
+        """The weighted sum of `values * times` in each lane. Flags are counted."""
         if not arrays.is_floating(values):
-            if self.weight is not None:
-                return self._by_lane(arrays.real(values), self.weight)
-            if self.lane is not None:
-                return self._count(self.lane, self.lanes, self.among_valid(values))
-            return arrays.column_sums(self.among_valid(values))
-        values, times = arrays.real(values), None if times is None else arrays.real(times)
-        if self._factor is None:
+            return self.count(values)
+        is_square, values = times is values, arrays.real(values)
+        if times is not None:
+            times = values if is_square else arrays.real(times)
+        if self.valid is None and self.weight is None:
             return self._by_lane(values, times)
         values = values if times is None else values * times
         if arrays.is_on_host(values):
@@ -122,9 +133,10 @@ class Cells:
 
     def centred(self, values: Array) -> tuple[Array, Array]:
         """A pivot per lane, and the values less it: exactly 0 where a lane is constant."""
-        if self._factor is None and self.lane is None and arrays.is_on_host(values) and len(values):
-            first = values[0].copy()
-            if len(values) > 4096 and arrays.known_all(abs(first) < 32 * abs(first - values[-1])):
+        is_plain = self.valid is self.weight is self.lane is None
+        if is_plain and arrays.is_on_host(values) and len(values):
+            first, last = values[[0, -1]] if self.lanes > 1 else (values[0, 0], values[-1, 0])
+            if len(values) > 4096 and arrays.known_all(abs(first) < 32 * abs(first - last)):
                 return first * 0, values  # Near 0 for their spread: there is nothing to cancel.
             return first, values - first
         pivot = ratio(self.sum(values), self.support)
@@ -137,10 +149,8 @@ class Cells:
         return arrays.arange(self.tasks, self.targets) if self.lane is None else self.lane
 
     @cached_property
-    def _factor(self) -> Array | None:
-        if self.weight is None and self.valid is not None:
-            return arrays.real(self.valid)
-        return self.weight
+    def _factor(self) -> Array:
+        return arrays.real(self.valid) if self.weight is None else self.weight
 
     def _spread(self, per_lane: Array) -> Array:
         return per_lane if self.lane is None else per_lane[self.lane]
@@ -168,7 +178,7 @@ class ClassCells(Cells):
     def scores(self) -> Tensor:
         """The scores as (cells, classes), in their own dtype."""
         assert self.layout.class_axis is not None
-        scores: Tensor = self.batch.inputs
+        scores = arrays.as_tensor(self.batch.inputs)
         if not self.batch.differentiable:
             scores = scores.detach()
         return scores.movedim(self.layout.class_axis, -1).reshape(-1, self.layout.classes)

@@ -8,12 +8,12 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.reading import shapes
+from lightmeter.metrics.reading.argmax import best_class
 from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells, ClassCells
 from lightmeter.metrics.reading.shapes import Layout
@@ -74,9 +74,11 @@ class Reader:
         """The cells of a batch that passed `check`."""
         cells = self.cells_type(batch, self.layout(batch), self.tasks or 1, self.groups or 1)
         cells.targets = cells.matrix(batch.targets)
-        if (mask := cells.flags("mask")) is not None:
-            cells.keep(mask)
-        if (weight := self._weight(cells)) is not None:
+        if "mask" in batch.extras:
+            cells.keep(cells.flags("mask"))
+        weight = None
+        if "sample_weight" in batch.extras or self.column_weights:
+            weight = self._weight(cells)
             cells.keep(weight != 0)
         self.read_targets(cells)
         if self.groups:
@@ -86,10 +88,11 @@ class Reader:
                 cells.tally("bad_weights", ~((weight >= 0) & (weight < math.inf)))
             cells.weight = cells.cleaned(weight)
         if (scores := self.read_inputs(cells)) is not None:
-            cells.census["nans"] = arrays.real(cells.sum(scores != scores))
-            cells.census["infinities"] = arrays.real(cells.sum(abs(scores) == math.inf))
+            cells.census["nans"] = arrays.real(cells.count(scores != scores))
+            cells.census["infinities"] = arrays.real(cells.count(abs(scores) == math.inf))
+        cells.weigh()
         cells.census["support"] = cells.support
-        if batch.inputs.dtype == torch.float64:
+        if arrays.is_double(batch.inputs):
             cells.census["doubles"] = 1
         return cells
 
@@ -106,7 +109,7 @@ class Reader:
         cells.inputs = _floating(inputs)
         return None if arrays.known_finite(inputs) else cells.inputs
 
-    def _weight(self, cells: Cells) -> Array | None:
+    def _weight(self, cells: Cells) -> Array:
         weight = cells.extra("sample_weight")
         weight = None if weight is None else arrays.real(weight)
         if self.column_weights is None:
@@ -172,7 +175,7 @@ class ClassReader(Reader):
     cells_type: ClassVar[type[Cells]] = ClassCells
 
     def layout(self, batch: Batch) -> Layout:
-        inputs = batch.inputs.shape, batch.inputs.is_floating_point()
+        inputs = batch.inputs.shape, arrays.is_floating(batch.inputs)
         return shapes.with_classes(*inputs, batch.targets.shape, self.class_dim, self.num_classes)
 
     def read_targets(self, cells: Any) -> None:
@@ -199,12 +202,17 @@ class ClassReader(Reader):
                 cells.inputs = _as_index(predicted, known)
             return None
         if axis not in batch.memo:
-            batch.memo[axis] = arrays.best_class(batch.inputs, axis)
+            batch.memo[axis] = best_class(batch.inputs, axis)
         cells.best, cells.inputs = map(cells.matrix, batch.memo[axis])
-        if self.probabilities:
-            lowest = cells.matrix(batch.inputs.amin(axis))
+        if self.probabilities and not _known_probabilities(batch.inputs):
+            lowest = cells.matrix(arrays.as_tensor(batch.inputs).amin(axis))
             cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
         return None if arrays.known_finite(cells.best) else cells.best
+
+
+def _known_probabilities(scores: Array) -> bool:
+    is_free = arrays.uses_numpy(scores) and scores.itemsize > 2  # Half precision would be copied.
+    return is_free and arrays.known_within(arrays.as_numpy(scores), 0, 1)
 
 
 def _floating(values: Array) -> Array:

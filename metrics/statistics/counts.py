@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from lightmeter import naming
 from lightmeter.metrics import arrays
@@ -22,6 +21,16 @@ class Counts(NamedTuple):
     fn: Array
     tn: Array
 
+    @property
+    def labelled(self) -> Array:
+        """The weight of the positives."""
+        return self.tp + self.fn
+
+    @property
+    def predicted(self) -> Array:
+        """The weight that was called positive."""
+        return self.tp + self.fp
+
 
 @dataclass(frozen=True)
 class BinaryCounts(Statistic):
@@ -38,32 +47,48 @@ class BinaryCounts(Statistic):
         else:
             yes = decide(cells.inputs, self.threshold, self.from_logits)
         if self.threshold is not None and cells.weight is None:  # Whole numbers subtract exactly.
-            tp, positives = cells.sum(yes & positive), cells.sum(positive)
-            fp = cells.sum(yes) - tp
+            tp, positives = cells.count(yes & positive), cells.count(positive)
+            fp = cells.count(yes) - tp
             return {"tp": tp, "fp": fp, "fn": positives - tp, "tn": cells.support - positives - fp}
         no, negative = 1 - yes if self.threshold is None else ~yes, ~positive
         outcomes = (yes * positive, yes * negative, no * positive, no * negative)
         return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
 
     def finish(self, state: State) -> Counts:
-        return Counts(*(arrays.real(state[name]) for name in Counts._fields))
+        return Counts(*map(arrays.real, (state["tp"], state["fp"], state["fn"], state["tn"])))
 
 
-@dataclass
-class ClassTotals:
-    """Per lane and class: the weight that is right, labelled so, and predicted so."""
+class ClassTotals(NamedTuple):
+    """Per lane and class, the outcomes against the rest: `Counts`, worked out only when read."""
 
-    hits: Array
+    tp: Array
     labelled: Array
     predicted: Array
-    scored: Array  # present or predicted, and not ignored
+    scored: Array  # 1 where a class is present or predicted, and not ignored; else 0
+    classes: Array  # per lane, how many are scored
 
-    @cached_property
+    @property
+    def fp(self) -> Array:
+        """False positives."""
+        return self.predicted - self.tp
+
+    @property
+    def fn(self) -> Array:
+        """False negatives."""
+        return self.labelled - self.tp
+
+    @property
+    def tn(self) -> Array:
+        """True negatives."""
+        return (self.labelled.sum(-1)[..., None] - self.labelled - self.fp).clip(0)
+
+    @property
     def counts(self) -> Counts:
-        """Each class's outcomes against the rest."""
-        fp = self.predicted - self.hits
-        others = self.labelled.sum(-1)[..., None] - self.labelled
-        return Counts(self.hits, fp, self.labelled - self.hits, (others - fp).clip(0))
+        """All four."""
+        return Counts(self.tp, self.fp, self.fn, self.tn)
+
+
+Outcomes: TypeAlias = Counts | ClassTotals
 
 
 @dataclass(frozen=True)
@@ -87,11 +112,13 @@ class ClassCounts(Statistic):
         classes = predicted.shape[1]
         hits = outcomes[:, classes:]
         labelled = outcomes[:, :classes] + hits
-        scored = labelled + predicted > 0
+        xp = library(hits)
+        scored = xp.sign(labelled + predicted)
         for ignored in self.reader.mask_target:
             if 0 <= ignored < classes:
-                scored[:, ignored] = False
-        return ClassTotals(hits, labelled, library(hits).maximum(predicted, hits), scored)
+                scored[:, ignored] = 0
+        predicted = xp.maximum(predicted, hits)  # Weights may have rounded it lower.
+        return ClassTotals(hits, labelled, predicted, scored, arrays.row_sums(scored, scored))
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,8 @@ def curve_of_cells(
     if weight is None and lane.ndim == 1 and isinstance(scores, np.ndarray) and scores.size:
         keys = _packed_keys(scores, positive, negative)
         if keys is not None:
-            return _curve_of_keys(np.ascontiguousarray(keys.T), arrays.column_sums(negative))
+            negatives = arrays.with_lanes(arrays.column_sums(negative))
+            return _curve_of_keys(np.ascontiguousarray(keys.T), negatives)
     lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
     runs = sort_into_runs(scores.reshape(-1), lane, lanes)
     step_tp, step_fp = (

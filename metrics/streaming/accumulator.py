@@ -12,7 +12,7 @@ from lightmeter.metrics.reading.batch import Batch, signature
 from lightmeter.metrics.streaming.backlog import Backlog, Slot
 
 Staged: TypeAlias = tuple[Any, Any, dict[str, Any], Slot | None, States | None]
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 
 class Accumulator:
@@ -20,7 +20,7 @@ class Accumulator:
 
     def __init__(self, head: Head) -> None:
         self.head = head
-        self.device = _CPU
+        self.device = CPU
         self._states: States = {}
         self._lost: set[str] = set()  # statistics that missed some of the rows
         self._backlog = Backlog()
@@ -76,23 +76,25 @@ class Accumulator:
         return self._backlog.admit(batch, is_divisible(batch, layouts), axis)
 
     def _fold(self) -> None:
-        def consume(batch: Batch) -> None:
-            states = self.head.summarise_checked(batch, divisible=not batch.memo)
-            self.add(states, batch.inputs.device)
-
-        self._backlog.drain(consume)
+        for queue in self._backlog.waiting():
+            self.add(self.head.summarise_checked(queue.joined(), divisible=False), queue.device)
+            queue.copies.clear()  # only now, so that an error loses nothing
+        self._backlog.size = 0
 
     def add(self, states: States, device: torch.device) -> None:
         """Merge in the states of further rows. What is held follows them to their device."""
         if device != self.device:
             self._states, self.device = moved(self._states, device), device
-        self._states = self.head.merge(self._states, states)
+        self._states = self.head.merge(self._states, states) if self._states else states
 
     def absorb(self, states: States, device: torch.device) -> None:
         """Merge in states gathered elsewhere, perhaps for other metrics than this head has."""
-        if states:
-            self._lost |= self.head.statistics.keys() - states.keys()
-            self.add({k: v for k, v in states.items() if k in self.head.statistics}, device)
+        if not states:
+            return
+        if states.keys() != (wanted := self.head.statistics.keys()):
+            self._lost |= wanted - states.keys()
+            states = {name: state for name, state in states.items() if name in wanted}
+        self.add(states, device)
 
     @property
     def is_empty(self) -> bool:
@@ -124,8 +126,8 @@ def device_of(value: Any) -> torch.device:
         return value.device
     if isinstance(value, dict | list):
         parts = value.values() if isinstance(value, dict) else value
-        return next((device for device in map(device_of, parts) if device != _CPU), _CPU)
-    return _CPU
+        return next((device for device in map(device_of, parts) if device != CPU), CPU)
+    return CPU
 
 
 def moved(states: Any, device: torch.device) -> Any:

@@ -3,13 +3,16 @@
 A small batch costs dispatch, not arithmetic: copying it is cheaper than any pass over it.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightmeter.metrics import arrays
+from lightmeter.metrics.arrays import Array
+from lightmeter.metrics.reading.argmax import best_class
 from lightmeter.metrics.reading.batch import Batch, signature
 
 _INDEX = "the best class"  # No keyword has a space in it.
@@ -34,32 +37,29 @@ class Queue:
         self.names = [name for name, value in batch.extras.items() if isinstance(value, Tensor)]
         self.constants = {k: v for k, v in batch.extras.items() if k not in self.names}
         tensors = [batch.inputs, batch.targets, *(batch.extras[name] for name in self.names)]
-        self.forms = [(tensor.dtype, tensor.shape[1:]) for tensor in tensors]
-        # Bytes are quicker to make than a tensor is, but NumPy has no bfloat16.
-        self.as_bytes = all(t.is_cpu and t.numel() and t.dtype != torch.bfloat16 for t in tensors)
-        self.copies: list[Any] = []  # each batch's inputs, targets and `names` in turn
+        self.device = batch.inputs.device
+        # An array is quicker to make than a tensor is, but NumPy has no quick half precision.
+        self.as_numpy = all(
+            arrays.uses_numpy(each) and each.dtype not in arrays.HALF_PRECISION for each in tensors
+        )
+        self.copies: list[Array] = []  # each batch's inputs, targets and `names` in turn
 
     def append(self, inputs: Tensor, targets: Tensor, extras: dict[str, Any]) -> None:
         """Copy a batch, whose tensors the caller may go on to reuse."""
-        copies, tensors = self.copies, [inputs, targets]
-        if extras:
-            tensors += [extras[name] for name in self.names]
+        tensors = (inputs, targets, *map(extras.get, self.names)) if extras else (inputs, targets)
         for tensor in tensors:
-            if tensor.requires_grad:
-                tensor = tensor.detach()
-            copies.append(tensor.numpy().tobytes() if self.as_bytes else tensor.clone())
+            self.copies.append(
+                tensor.numpy(force=True).copy() if self.as_numpy else tensor.detach().clone()
+            )
 
     def joined(self) -> Batch:
         """All that waits, as one batch."""
-        inputs, targets, *extras = map(self._column, range(len(self.forms)))
-        named = dict(zip(self.names, extras, strict=True))
-        return Batch(inputs, targets, {**self.constants, **named})
-
-    def _column(self, at: int) -> Tensor:
-        copies, (dtype, row) = self.copies[at :: len(self.forms)], self.forms[at]
-        if self.as_bytes:
-            return torch.frombuffer(bytearray().join(copies), dtype=dtype).view(-1, *row)
-        return torch.cat(copies) if len(copies) > 1 else torch.as_tensor(copies[0])
+        columns, width = self.copies, 2 + len(self.names)
+        if len(columns) > width:
+            join = np.concatenate if self.as_numpy else torch.cat
+            columns = [join(columns[at::width]) for at in range(width)]
+        named = dict(zip(self.names, columns[2:], strict=True))
+        return Batch(columns[0], columns[1], self.constants | named)
 
 
 class BestClassQueue(Queue):
@@ -68,18 +68,19 @@ class BestClassQueue(Queue):
     def __init__(self, batch: Batch, axis: int) -> None:
         self._axis, self._row, self._dtype = axis, batch.inputs.shape[1:], batch.inputs.dtype
         flat = batch.inputs.new_empty(1, dtype=torch.promote_types(self._dtype, torch.float32))
+        self._kept_dtype = flat.dtype
         super().__init__(Batch(flat, batch.targets, {**batch.extras, _INDEX: flat.long()}))
 
     def append(self, inputs: Tensor, targets: Tensor, extras: dict[str, Any]) -> None:
-        best, index = map(arrays.as_tensor, arrays.best_class(inputs, self._axis))
-        best = best.to(self.forms[0][0]) if best.dtype != self.forms[0][0] else best
+        best, index = map(arrays.as_tensor, best_class(inputs, self._axis))
+        best = best.to(self._kept_dtype) if best.dtype != self._kept_dtype else best
         super().append(best.flatten(), targets, {**extras, _INDEX: index.flatten()})
 
     def joined(self) -> Batch:
         batch = super().joined()
         batch.memo[self._axis] = batch.inputs, batch.extras.pop(_INDEX)
-        shape = len(batch.targets), *self._row
-        batch.inputs = batch.inputs.new_empty((), dtype=self._dtype).expand(shape)  # only its form
+        form = torch.empty((), dtype=self._dtype, device=self.device)
+        batch.inputs = form.expand(len(batch.targets), *self._row)
         return batch
 
 
@@ -126,18 +127,12 @@ class Backlog:
         slot = self.slots[exact] = Slot(queue, size, budget.waiting, divisible)
         return slot
 
-    def drain(self, consume: Callable[[Batch], None]) -> None:
-        """Hand over each queue as one batch. A queue is kept if `consume` raises."""
-        for queue in self._waiting():
-            consume(queue.joined())
-            queue.copies.clear()
-        self.size = 0
+    def waiting(self) -> list[Queue]:
+        """The queues that hold a batch."""
+        return [queue for queue in self._queues.values() if queue.copies]
 
     def clear(self) -> None:
         """Forget what waits."""
-        for queue in self._waiting():
+        for queue in self._queues.values():
             queue.copies.clear()
         self.size = 0
-
-    def _waiting(self) -> Iterator[Queue]:
-        return (queue for queue in self._queues.values() if queue.copies)

@@ -13,12 +13,11 @@ from lightmeter.metrics.core.collections import as_measure
 from lightmeter.metrics.core.head import Path, States, Summaries
 from lightmeter.metrics.core.metric import Metric
 from lightmeter.metrics.core.plan import Plan
-from lightmeter.metrics.reading.batch import given
 from lightmeter.metrics.streaming import scores
-from lightmeter.metrics.streaming.accumulator import Accumulator, as_stored, device_of, moved
+from lightmeter.metrics.streaming.accumulator import CPU, Accumulator, as_stored, device_of, moved
 from lightmeter.metrics.streaming.ranks import exchange
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # Version 1 is the same, but a lone lane always has its axis.
 
 
 class Running:
@@ -51,9 +50,7 @@ class Running:
         **extras: Any,
     ) -> None:
         """Take in a batch, without waiting for its device. A wrong shape raises at once."""
-        if extras or not (mask is sample_weight is lt_mask is gt_mask is None):
-            extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
-            self.plan.warn_of_unused(extras)
+        extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         first = self._accumulators[0]
         if not first.head.route and len(self._accumulators) == 1:
             first.commit(first.stage(inputs, targets, extras))
@@ -76,8 +73,7 @@ class Running:
         **extras: Any,
     ) -> Any:
         """Take in a batch and return its own value. A loss keeps its gradient."""
-        extras = given(mask, sample_weight, lt_mask, gt_mask, extras=extras)
-        self.plan.warn_of_unused(extras)
+        extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         value, all_states = self.plan.call(inputs, targets, extras)
         for accumulator, states in zip(self._accumulators, all_states, strict=True):
             if states:
@@ -167,14 +163,18 @@ class Running:
         """A new `Running` of the same metrics, on the host, that holds all of these shares."""
         twin = self.fresh()
         for share in shares:
-            for accumulator, states in zip(twin._accumulators, share, strict=True):
-                accumulator.absorb(states, accumulator.device)
+            twin.add(share)
         return twin
+
+    def add(self, share: list[States]) -> None:
+        """Take in the `share` of a `Running` of the same metrics. This one must be on the host."""
+        for accumulator, states in zip(self._accumulators, share, strict=True):
+            accumulator.absorb(states, accumulator.device)
 
     @property
     def is_on_host(self) -> bool:
         """Whether the states that were gathered so far are NumPy arrays."""
-        return arrays.NUMPY_ON_CPU and all(each.device.type == "cpu" for each in self._accumulators)
+        return arrays.NUMPY_ON_CPU and {each.device for each in self._accumulators} == {CPU}
 
     def state_dict(self) -> dict[str, Any]:
         """The state as versioned, plain data that `torch.load(weights_only=True)` accepts."""
@@ -184,10 +184,10 @@ class Running:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state. A metric that the stored rows never reached is NaN until a reset."""
-        if state.get("version") != STATE_VERSION:
+        if state.get("version") not in (1, STATE_VERSION):
             raise ValueError(
                 f"This state has version {state.get('version')!r}, but this lightmeter reads "
-                f"version {STATE_VERSION}. Upgrade lightmeter, or pass what state_dict() returned."
+                f"up to {STATE_VERSION}. Upgrade lightmeter, or pass what state_dict() returned."
             )
         self.reset()
         stored, device = state["heads"], device_of(state["heads"])

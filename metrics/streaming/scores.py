@@ -77,12 +77,12 @@ def warn_of_signed_labels(head: Head, states: States) -> None:
             return
 
 
+@arrays.quietly()
 def _values(head: Head, summaries: Summaries) -> dict[Path, Any]:
     found = {}
-    with arrays.quietly():
-        for (_, path, metric), needs in zip(head.members, head.needs, strict=True):
-            gathered = None if isinstance(metric, Probe) else summaries(needs)
-            found[path] = _plain(metric.evaluate(*gathered)) if gathered else math.nan
+    for (_, path, metric), needs in zip(head.members, head.needs, strict=True):
+        gathered = None if isinstance(metric, Probe) else summaries(needs)
+        found[path] = _plain(metric.evaluate(*gathered)) if gathered else math.nan
     return found
 
 
@@ -97,6 +97,7 @@ def _plain(value: Any) -> Any:
 
 
 def _by_name(names: Sequence[str], lanes: Any) -> dict[str, Any]:
+    lanes = arrays.map_arrays(arrays.with_lanes, lanes)
     if isinstance(lanes, Mapping):
         return {
             name: {k: v[at].tolist() for k, v in lanes.items()} for at, name in enumerate(names)

@@ -11,6 +11,7 @@ from torch import tensor
 from lightmeter import metrics as m
 from lightmeter import naming
 from lightmeter.metrics import MetricStack, Running, arrays
+from lightmeter.metrics.reading.argmax import best_class
 from tests.metrics.oracles import BUILT_IN, answer, assert_same, build, sample
 
 
@@ -92,7 +93,7 @@ def test_every_search_for_the_best_class_agrees_with_torch(shape, dtype, data):
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 2)))
     scores = torch.randint(200, shape, generator=generator).to(dtype)
     scores.view(-1)[data.draw(st.integers(0, 14))] = math.nan
-    best, index = (torch.as_tensor(each).reshape(-1) for each in arrays.best_class(scores, axis))
+    best, index = (torch.as_tensor(each).reshape(-1) for each in best_class(scores, axis))
     want_best, want_index = (each.reshape(-1) for each in scores.max(axis))
     torch.testing.assert_close(best.float(), want_best.float(), equal_nan=True)
     assert torch.equal(index[~best.isnan()], want_index[~best.isnan()])

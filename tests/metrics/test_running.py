@@ -157,7 +157,7 @@ def test_a_metric_added_since_the_state_was_saved_is_nan_until_reset():
 
 def test_state_from_a_later_release_and_other_metrics_are_refused():
     with pytest.raises(ValueError, match="Upgrade lightmeter"):
-        Running(m.MSE()).load_state_dict({"version": 2})
+        Running(m.MSE()).load_state_dict({"version": 3})
     with pytest.raises(ValueError, match="gather different things"):
         Running(m.MSE()).merge(Running(m.MAE()))
 

@@ -118,7 +118,8 @@ class BaselineCost(Priced):
                 return state | {"zero": zero, "one": one}
             case "prior":
                 sums = (zero, one, cells.sum(cells.targets), cells.support)
-                return state | {"prior": library(zero).stack(list(map(arrays.real, sums)), 1)}
+                prior = library(zero).stack(list(map(arrays.real, sums)), -1)
+                return state | {"prior": prior.reshape(-1, len(sums))}
             case constant:
                 return state | {"own": one if constant == "one" else zero}
 
