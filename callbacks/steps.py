@@ -19,18 +19,17 @@ def logging_interval(trainer: Trainer) -> int:
     return 1 if trainer.fast_dev_run else int(trainer.log_every_n_steps)  # type: ignore[attr-defined]
 
 
-def is_last_batch(trainer: Trainer, batch_idx: int) -> bool:
-    """Whether this training batch ends its epoch's data."""
-    return trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+def position(trainer: Trainer) -> tuple[int, bool, bool]:
+    """The training batch's number, whether Lightning logs after it, and whether it is the last.
 
-
-def is_logging_point(trainer: Trainer, batch_idx: int) -> bool:
-    """Whether Lightning logs step values after this training batch."""
-    every = logging_interval(trainer)
-    if not every or (logger_step(trainer) + 1) % every:
-        return False
-    accumulating = (batch_idx + 1) % trainer.accumulate_grad_batches
-    return not accumulating or is_last_batch(trainer, batch_idx)
+    A step that takes several batches from an iterator counts as one.
+    """
+    loop = trainer.fit_loop
+    progress, every = loop.epoch_loop.batch_progress, logging_interval(trainer)
+    count = progress.current.ready
+    is_last = progress.is_last_batch or count == loop.max_batches
+    is_due = every > 0 and not (logger_step(trainer) + 1) % every
+    return count - 1, is_due and (is_last or not count % trainer.accumulate_grad_batches), is_last
 
 
 def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:

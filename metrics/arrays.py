@@ -252,5 +252,5 @@ def to_host(tree: Any) -> Any:
 
 
 def quietly() -> np.errstate:
-    """A context, or a decorator, in which NumPy gives NaN and inf without a warning, as torch does."""
+    """A context or decorator in which NumPy gives NaN and inf without a warning, like torch."""
     return np.errstate(all="ignore")

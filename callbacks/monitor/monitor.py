@@ -189,13 +189,14 @@ class MetricMonitor(LightCallback):
         if self._is_starting:
             self._after_first_batch(trainer)
         if "train" in self.stages:
-            batch_idx = trainer.fit_loop.batch_idx  # A step that takes several batches is one.
-            self._training.take(
-                trainer, pl_module.automatic_optimization, outputs, batch, batch_idx
-            )
-            if steps.is_last_batch(trainer, batch_idx):
+            batch_idx, is_logged, is_last = steps.position(trainer)
+            self._training.take(trainer, pl_module, outputs, batch, batch_idx)
+            if is_logged:
+                self._training.log_window(trainer)
+            if is_last:
                 self._close_training(trainer, steps.logger_step(trainer), is_over=True)
-        self.gauge.reader.forget()
+        if self.gauge.reader.taps:
+            self.gauge.reader.forget()
 
     def _after_first_batch(self, trainer: Trainer) -> None:
         self._is_starting = False

@@ -86,20 +86,28 @@ class StepReader:
     def read(self, outputs: Any, batch: Any, hook: str) -> Step:
         """The step's values, or a `ValueError` that says what `hook` should return."""
         if self._is_default and type(outputs) is dict and outputs.keys() == _USUAL_KEYS:
-            found = outputs.copy()
+            step = Step(outputs["preds"], outputs["targets"], {}, outputs["loss"], None)
         else:
             found = self._find(outputs, batch, hook)
-        preds, targets = found.pop("preds"), found.pop("targets")
+            loss, weight = found.pop("loss", None), found.pop("batch_size", None)
+            step = Step(found.pop("preds"), found.pop("targets"), found, loss, weight)
         if self.heads:
-            if type(preds) is not dict or not preds.keys() >= self._heads:
-                preds = self._by_head("preds", preds, hook)
-            if type(targets) is not dict or not targets.keys() >= self._heads:
-                targets = self._by_head("targets", targets, hook)
-        loss, weight = found.pop("loss", None), found.pop("batch_size", None)
-        if weight is None and loss is not None:
-            each = map(targets.__getitem__, self.heads) if self.heads else [targets]
-            weight = max([count_rows(own) for own in each if own is not None], default=1)
-        return Step(preds, targets, found, loss, weight)
+            if type(step.preds) is not dict or not step.preds.keys() >= self._heads:
+                step.preds = self._by_head("preds", step.preds, hook)
+            if type(step.targets) is not dict or not step.targets.keys() >= self._heads:
+                step.targets = self._by_head("targets", step.targets, hook)
+        if step.loss_weight is None and step.loss is not None:
+            step.loss_weight = self._rows(step.targets)
+        return step
+
+    def _rows(self, targets: Any) -> int:
+        """Those of the longest head; 1 if there are no targets."""
+        most = -1
+        for head in self.heads or (None,):
+            own = targets if head is None else targets[head]
+            if own is not None and (rows := count_rows(own)) > most:
+                most = rows
+        return 1 if most < 0 else most
 
     def _find(self, outputs: Any, batch: Any, hook: str) -> dict[str, Any]:
         found = {}

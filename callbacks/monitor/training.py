@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightmeter.callbacks import steps
 from lightmeter.callbacks.monitor import keys, publisher
@@ -32,26 +32,28 @@ class Training:
         self._is_published = True
 
     def take(
-        self, trainer: Trainer, automatic: bool, outputs: Any, batch: Any, batch_idx: int
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        """Take in a batch, and log step values if it is time."""
+        """Take in a batch."""
         meters, gauge = self.meters, self.gauge
         meters.begin_batch(batch_idx, self.ranks)
         self._is_published = False
         skipped = outputs is None or (type(outputs) is dict and not outputs)
-        if not skipped or not (automatic or gauge.reader.paths_into_outputs):
-            step = gauge.read("train", outputs, batch)
-            divisor = self.divisor or trainer.accumulate_grad_batches
-            if divisor != 1 and automatic and step.loss is outputs["loss"]:
-                step.loss = step.loss * divisor  # Lightning has divided it for accumulation.
-            meters.live.update(step)
-        if steps.is_logging_point(trainer, batch_idx):
-            meters.collect(self.ranks)
-            values = keys.step_values(meters.window, self.gauge.prefix + "train/")
-            meters.window.reset()
-            publisher.write(
-                trainer, self.publisher.post(trainer, values), steps.logger_step(trainer)
-            )
+        if skipped and (module.automatic_optimization or gauge.reader.paths_into_outputs):
+            return
+        step = gauge.read("train", outputs, batch)
+        divisor = self.divisor or trainer.accumulate_grad_batches
+        if divisor != 1 and module.automatic_optimization and step.loss is outputs["loss"]:
+            step.loss = step.loss * divisor  # Lightning has divided it for accumulation.
+        meters.live.update(step)
+
+    def log_window(self, trainer: Trainer) -> None:
+        """Log the step values: those of the batches since the last such point."""
+        meters = self.meters
+        meters.collect(self.ranks)
+        values = keys.step_values(meters.window, self.gauge.prefix + "train/")
+        meters.window.reset()
+        publisher.write(trainer, self.publisher.post(trainer, values), steps.logger_step(trainer))
 
     def close_epoch(self, trainer: Trainer, step: int, is_over: bool) -> keys.Results | None:
         """Publish the epoch, once. Unless it `is_over`, a resumed run may add to it."""

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.reading.argmax import best_class
 from lightmeter.metrics.reading.batch import Batch, signature
 
@@ -38,28 +37,34 @@ class Queue:
         self.constants = {k: v for k, v in batch.extras.items() if k not in self.names}
         tensors = [batch.inputs, batch.targets, *(batch.extras[name] for name in self.names)]
         self.device = batch.inputs.device
-        # An array is quicker to make than a tensor is, but NumPy has no quick half precision.
-        self.as_numpy = all(
-            arrays.uses_numpy(each) and each.dtype not in arrays.HALF_PRECISION for each in tensors
-        )
-        self.copies: list[Array] = []  # each batch's inputs, targets and `names` in turn
+        # Bytes are quicker to keep than a tensor is, but NumPy has no quick half precision.
+        self._forms = None
+        if all(arrays.uses_numpy(t) and t.dtype not in arrays.HALF_PRECISION for t in tensors):
+            self._forms = [(arrays.as_numpy(t).dtype, (-1, *t.shape[1:])) for t in tensors]
+        self.copies: list[Any] = []  # each batch's inputs, targets and `names` in turn
 
     def append(self, inputs: Tensor, targets: Tensor, extras: dict[str, Any]) -> None:
         """Copy a batch, whose tensors the caller may go on to reuse."""
-        tensors = (inputs, targets, *map(extras.get, self.names)) if extras else (inputs, targets)
+        tensors = [inputs, targets]
+        if extras:
+            tensors += map(extras.__getitem__, self.names)
         for tensor in tensors:
             self.copies.append(
-                tensor.numpy(force=True).copy() if self.as_numpy else tensor.detach().clone()
+                tensor.numpy(force=True).tobytes() if self._forms else tensor.detach().clone()
             )
 
     def joined(self) -> Batch:
         """All that waits, as one batch."""
-        columns, width = self.copies, 2 + len(self.names)
-        if len(columns) > width:
-            join = np.concatenate if self.as_numpy else torch.cat
-            columns = [join(columns[at::width]) for at in range(width)]
-        named = dict(zip(self.names, columns[2:], strict=True))
-        return Batch(columns[0], columns[1], self.constants | named)
+        columns, width = [], 2 + len(self.names)
+        for at in range(width):
+            copies = self.copies[at::width]
+            if self._forms:
+                dtype, shape = self._forms[at]
+                columns.append(np.frombuffer(bytearray().join(copies), dtype).reshape(shape))
+            else:
+                columns.append(torch.cat(copies) if len(copies) > 1 else copies[0])
+        named = zip(self.names, columns[2:], strict=True)
+        return Batch(columns[0], columns[1], self.constants | dict(named))
 
 
 class BestClassQueue(Queue):
@@ -104,7 +109,8 @@ class Backlog:
     def admit(self, batch: Batch, divisible: bool, class_axis: int | None) -> Slot:
         """Remember the signature of a checked batch. With `class_axis`, its scores may be left."""
         values = (batch.inputs, batch.targets, *batch.extras.values())
-        size = sum(v.nbytes + _BYTES_PER_COPY for v in values if isinstance(v, Tensor))
+        tensors = [value for value in values if isinstance(value, Tensor)]
+        size = sum(tensor.nbytes + _BYTES_PER_COPY for tensor in tensors)
         budget = CPU_BUDGET if batch.inputs.is_cpu else ACCELERATOR_BUDGET
         if class_axis is not None and size > budget.batch:
             size += 16 * batch.targets.numel() - batch.inputs.nbytes
@@ -114,7 +120,7 @@ class Backlog:
             self.slots = {}
             self._queues = {kind: queue for kind, queue in self._queues.items() if queue.copies}
         exact, queue = signature(batch.inputs, batch.targets, batch.extras), None
-        if divisible and size <= budget.batch and batch.targets.numel():
+        if divisible and size <= budget.batch and all(t.numel() for t in tensors):
             kind = (
                 class_axis,
                 *(each[1:] if isinstance(each, torch.Size) else each for each in exact),
