@@ -128,9 +128,8 @@ def real(array: Array) -> Array:
 
 def on_all_cores(function: Callable[..., Array], *operands: Array) -> Array:
     """Arithmetic that both libraries spell alike. Large NumPy arrays borrow torch's threads."""
-    first = operands[0]
-    if type(first) is np.ndarray and first.size >= _LARGE and all(a.flags.carray for a in operands):
-        return function(*map(torch.from_numpy, operands)).numpy()
+    if type(operands[0]) is np.ndarray and operands[0].size >= _LARGE:
+        return function(*map(as_tensor, operands)).numpy()
     return function(*operands)
 
 
@@ -183,6 +182,14 @@ def extremes(array: Array) -> tuple[float, float]:
     return array.item(array.argmin()), array.item(array.argmax())  # quicker to start than min
 
 
+def filled(values: Array, keep: Array, fill: float = 0) -> Array:
+    """The values, with `fill` where the flag is clear."""
+    if fill == 0 and type(values) is np.ndarray and values.dtype.kind == "f":
+        # Clearing their bits takes no branches, and so a tenth of the time of `where`.
+        return (values.view(f"i{values.itemsize}") * keep).view(values.dtype)
+    return library(values).where(keep, values, fill)
+
+
 def count(flags: Array) -> Array:
     """How many flags are set."""
     return flags.sum() if isinstance(flags, Tensor) else int(np.count_nonzero(flags))
@@ -193,17 +200,29 @@ def column_sums(values: Array, factor: Array | None = None) -> Array:
     if type(values) is not np.ndarray:
         return (values if factor is None else values * factor).sum(0)
     rows, columns = values.shape
+    if columns > 1:
+        return _sums_of_several(values, factor)
     if values.dtype.kind == "b":
-        return np.int64(np.count_nonzero(values)) if columns == 1 else values.sum(0)
-    if columns > 1:  # NumPy's own sum is slow down a few columns.
-        return (
-            np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
-        )
+        return np.int64(np.count_nonzero(values))
     if rows < _DOT:
         return np.add.reduce(values, None) if factor is None else np.vdot(values, factor)
-    column = as_tensor(values[:, 0])
-    total = column.sum() if factor is None else column.dot(as_tensor(factor[:, 0]))
+    column = as_tensor(values.ravel())
+    if factor is None:
+        total = column.sum()
+    else:
+        total = column.dot(column if factor is values else as_tensor(factor.ravel()))
     return np.float64(total.item())
+
+
+def _sums_of_several(values: Array, factor: Array | None) -> Array:
+    rows, columns = values.shape
+    if columns < 128 and rows >= 2048:  # NumPy is slow on short rows, so they are laid end to end.
+        both, end = [values] if factor is None else [values, factor], rows - rows % 128
+        sums = column_sums(*(each[:end].reshape(-1, 128 * columns) for each in both))
+        return sums.reshape(128, columns).sum(0) + column_sums(*(each[end:] for each in both))
+    if values.dtype.kind == "b":
+        return np.add.reduce(values, dtype=np.min_scalar_type(rows)).astype(np.int64)
+    return np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
 
 
 def row_sums(values: Array, factor: Array) -> Array:

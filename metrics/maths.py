@@ -2,7 +2,10 @@
 
 import math
 
-from lightmeter.metrics.arrays import Array, known_all, library
+import numpy as np
+from torch import Tensor
+
+from lightmeter.metrics.arrays import Array, known_all, library, on_all_cores
 
 
 def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
@@ -13,8 +16,17 @@ def ratio(numerator: Array, denominator: Array, empty: float = 0.0) -> Array:
     return xp.where(defined, numerator / xp.where(defined, denominator, 1), empty)
 
 
+def clipped(values: Array, low: float, high: float = math.inf) -> Array:
+    """The values, moved into [low, high]. NaN stays. NumPy's own `clip` is slow to start."""
+    if isinstance(values, float):
+        return type(values)(low if values < low else high if values > high else values)
+    return values.clip(low, high)
+
+
 def root(value: Array) -> Array:
     """The square root, with gradient 0 at 0."""
+    if isinstance(value, float) and value > 0:
+        return type(value)(math.sqrt(value))
     xp = library(value)
     positive = ~(value <= 0)  # NaN passes
     if known_all(positive):
@@ -24,9 +36,11 @@ def root(value: Array) -> Array:
 
 def sigmoid(logits: Array) -> Array:
     """The logistic function."""
-    return (
-        logits.sigmoid() if hasattr(logits, "sigmoid") else 1 / (1 + library(logits).exp(-logits))
-    )
+    return on_all_cores(_sigmoid, logits)
+
+
+def _sigmoid(logits: Array) -> Array:
+    return logits.sigmoid() if isinstance(logits, Tensor) else 1 / (1 + np.exp(-logits))
 
 
 def defined_where(condition: Array, values: Array) -> Array:

@@ -125,17 +125,19 @@ def _binary_forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     return sigmoid(scores) if from_logits else scores, cells.targets
 
 
-def _binary_squared_gap(cells: Cells, from_logits: bool) -> Array:
+def _binary_squared_gap(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     probability, positive = _binary_forecast(cells, from_logits)
-    return (probability - arrays.real(positive)) ** 2
+    gap = probability - arrays.real(positive)
+    return gap, gap
 
 
 def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
-    scores, negative = arrays.real(cells.inputs), arrays.real(~cells.targets)
     if not from_logits:
-        return -library(scores).log(abs(scores - negative))
-    margin = arrays.as_tensor(scores * (1 - 2 * negative))
-    return -cells.matrix(torch.nn.functional.logsigmoid(margin))
+        scores = arrays.real(cells.inputs)
+        return -library(scores).log(abs(scores - arrays.real(~cells.targets)))
+    logits, positive = arrays.as_tensor(cells.inputs), arrays.as_tensor(cells.targets)
+    margin = logits * (positive.view(torch.uint8).to(logits.dtype) * 2 - 1)
+    return cells.matrix(-torch.nn.functional.logsigmoid(margin))
 
 
 def _surprise(cells: ClassCells, from_logits: bool) -> Array:

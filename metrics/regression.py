@@ -13,7 +13,7 @@ from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.core.cell_metric import CellMetric, options
 from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.core.registry import register
-from lightmeter.metrics.maths import ratio, root
+from lightmeter.metrics.maths import clipped, ratio, root
 from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.readers import Reader
@@ -230,8 +230,11 @@ def _relative_error(cells: Cells) -> Array:
 
 def _explained(residual: Array, total: Array) -> Array:
     """For constant targets: 1 if nothing is left over, else 0."""
-    return library(total).where(total == 0, residual == 0, 1 - ratio(residual, total))
+    share = 1 - ratio(residual, total)
+    if arrays.known_all(total):
+        return share
+    return library(total).where(total == 0, residual == 0, share)
 
 
 def _correlation(xx: Array, yy: Array, xy: Array) -> Array:
-    return ratio(xy, root(xx) * root(yy), math.nan).clip(-1, 1)
+    return clipped(ratio(xy, root(xx) * root(yy), math.nan), -1, 1)

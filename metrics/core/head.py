@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -20,7 +21,7 @@ Path: TypeAlias = tuple[str, ...]
 Arguments: TypeAlias = tuple[Any, Any, dict[str, Any]]  # inputs, targets and keywords
 States: TypeAlias = dict[str, State]  # by the stored name of a statistic
 
-_CELLS_AT_ONCE = 1 << 18  # On the CPU, so that temporaries stay in the cache.
+_CELLS_AT_ONCE = 1 << 20  # On the CPU, to bound temporaries; a quarter if cells have classes.
 
 
 class Member(NamedTuple):
@@ -54,6 +55,15 @@ class Pass:
     reader: Reader | None
     statistics: dict[str, Statistic] = field(default_factory=dict)
     metrics: list["Metric"] = field(default_factory=list)
+
+    @cached_property
+    def pools_cells(self) -> bool:
+        """Whether it would make the same of the cells if they all stood in one column."""
+        reader = self.reader
+        if reader is None or reader.tasks or reader.column_weights:
+            return False
+        counts_from_end = getattr(reader, "class_dim", -1) < 0
+        return counts_from_end and not any(each.reads_rows for each in self.statistics.values())
 
 
 class Head:
@@ -131,6 +141,18 @@ class Head:
             raise ValueError(f"{self.prefix}{error}") from None
         return layouts
 
+    def row_axes(self, batch: Batch, layouts: Sequence[Layout]) -> int:
+        """How many of a batch's first axes may be split up, or joined to others' as one.
+
+        Where cells are pooled that is all of the targets', so sequences of any length join.
+        """
+        pooled = all(shared.pools_cells for shared in self.deferrable)
+        for axes in (batch.targets.ndim if pooled else 1, 1):
+            class_axes = (layout.class_axis for layout in layouts if layout.class_axis is not None)
+            if batch.is_aligned(axes) and min(class_axes, default=axes) >= axes:
+                return int(axes)
+        return 0
+
     def summarise(self, batch: Batch) -> States:
         """The states of every statistic for a batch as the caller passed it."""
         states = self.summarise_eagerly(batch) if self.eager else {}
@@ -139,7 +161,7 @@ class Head:
             form = signature(tensors.inputs, tensors.targets, tensors.extras)
             last, divisible = self._last_checked
             if form != last:
-                divisible = is_divisible(tensors, self.check(tensors, self.deferrable))
+                divisible = self.row_axes(tensors, self.check(tensors, self.deferrable)) > 0
                 self._last_checked = form, divisible
             states.update(self.summarise_checked(tensors, divisible))
         return states
@@ -158,12 +180,13 @@ class Head:
 
     def summarise_checked(self, batch: Batch, divisible: bool) -> States:
         """The states of the other statistics, for tensors that passed `check`."""
-        if not divisible or (cells := batch.targets.numel()) <= _CELLS_AT_ONCE:
+        if not divisible or not batch.inputs.is_cpu:
             return _run(batch, self.deferrable)
-        if not batch.inputs.is_cpu:
+        size = min(batch.inputs.numel(), 4 * batch.targets.numel())
+        if size <= _CELLS_AT_ONCE:
             return _run(batch, self.deferrable)
         states: States = {}
-        for part in batch.split(math.ceil(len(batch.targets) * _CELLS_AT_ONCE / cells)):
+        for part in batch.split(math.ceil(len(batch.targets) / math.ceil(size / _CELLS_AT_ONCE))):
             states = self.merge(states, _run(part, self.deferrable))
         return states
 
@@ -190,7 +213,7 @@ class Head:
             if not (isinstance(count, Tensor) and count.is_meta) and count:
                 raise ValueError(f"{self.prefix}{int(count)} {explanation}")
 
-    @property
+    @cached_property
     def reads_scores(self) -> bool:
         """Whether anything that may be deferred needs more of a cell than its best class."""
         return any(
@@ -223,11 +246,6 @@ class Summaries:
                 finished[name] = self._statistics[name].finish(self._states[name])
             found.append(finished[name])
         return found or None
-
-
-def is_divisible(batch: Batch, layouts: Sequence[Layout]) -> bool:
-    """Whether the batch's first axis is rows that may be split off, or joined to others."""
-    return batch.is_row_aligned() and all(layout.class_axis != 0 for layout in layouts)
 
 
 @arrays.quietly()

@@ -37,18 +37,28 @@ class Batch:
         }
         return Batch(inputs, _numeric("targets", self.targets), extras, self.differentiable)
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether it is read with NumPy."""
+        return not self.differentiable and arrays.uses_numpy(self.inputs)
+
     def array(self, value: Any) -> Array:
         """A value as an array on the inputs' device."""
-        if not self.differentiable and arrays.uses_numpy(self.inputs):
+        if self.is_on_host:
             return arrays.as_numpy(value)
         tensor = arrays.as_tensor(value, self.inputs.device)
         return arrays.at_least_float32(tensor) if self.differentiable else arrays.as_array(tensor)
 
-    def is_row_aligned(self) -> bool:
-        """Whether every tensor has one entry per row, so that rows can be split off or joined."""
-        tensors = [v for v in (self.targets, *self.extras.values()) if isinstance(v, Tensor)]
-        rows = self.inputs.shape[:1]
-        return bool(rows) and all(tensor.shape[:1] == rows for tensor in tensors)
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The inputs, the targets, and those keywords that are tensors."""
+        values = self.inputs, self.targets, *self.extras.values()
+        return [value for value in values if isinstance(value, Tensor)]
+
+    def is_aligned(self, axes: int) -> bool:
+        """Whether all tensors share this many first axes."""
+        first = self.inputs.shape[:axes]
+        return len(first) == axes and all(tensor.shape[:axes] == first for tensor in self.tensors)
 
     def split(self, rows: int) -> Iterator["Batch"]:
         """Views of at most `rows` rows each."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,16 +40,17 @@ class Cells:
         self.lane: Array | None = None  # None: a cell's lane is its column
         self.census: dict[str, Any] = {}
         self._error: Array | None = None
+        self._array = arrays.as_numpy if batch.is_on_host else batch.array
 
     def matrix(self, value: Any) -> Array:
         """A value per cell, in the layout of the cells."""
-        return self.batch.array(value).reshape(-1, self.tasks)
+        return self._array(value).reshape(-1, self.tasks)
 
     def extra(self, name: str) -> Array | None:
         """A keyword given as a number, per row or per cell, as a value per cell."""
         if (value := self.batch.extras.get(name)) is None:
             return None
-        array, shape = self.batch.array(value), self.layout.shape
+        array, shape = self._array(value), self.layout.shape
         array = array.reshape(aligned(name, array.shape, shape))
         if array.shape != shape:
             array = library(array).broadcast_to(array, shape)
@@ -74,7 +76,7 @@ class Cells:
 
     def cleaned(self, values: Array, fill: float = 0) -> Array:
         """The values, with `fill` in dropped cells."""
-        return values if self.valid is None else library(values).where(self.valid, values, fill)
+        return values if self.valid is None else arrays.filled(values, self.valid, fill)
 
     @property
     def error(self) -> Array:
@@ -104,18 +106,12 @@ class Cells:
         """The weighted sum of `values * times` in each lane. Flags are counted."""
         if not arrays.is_floating(values):
             return self.count(values)
-        is_square, values = times is values, arrays.real(values)
+        is_square, values = times is values, arrays.real(self.cleaned(values))
         if times is not None:
-            times = values if is_square else arrays.real(times)
-        if self.valid is None and self.weight is None:
+            times = values if is_square else arrays.real(self.cleaned(times))
+        if self.weight is None:
             return self._by_lane(values, times)
-        values = values if times is None else values * times
-        if arrays.is_on_host(values):
-            # Multiplying by 0 is far cheaper than selecting, and right unless it meets inf or NaN.
-            sums = self._by_lane(values, self._factor)
-            if arrays.known_finite(sums):
-                return sums
-        return self._by_lane(self.cleaned(values), self.weight)
+        return self._by_lane(values if times is None else values * times, self.weight)
 
     def histogram(self, index: Array, size: int, values: Array | None = None) -> Array:
         """The weight (times `values`) at each index below `size`, as (lanes, size)."""
@@ -133,12 +129,13 @@ class Cells:
 
     def centred(self, values: Array) -> tuple[Array, Array]:
         """A pivot per lane, and the values less it: exactly 0 where a lane is constant."""
-        is_plain = self.valid is self.weight is self.lane is None
-        if is_plain and arrays.is_on_host(values) and len(values):
-            first, last = values[[0, -1]] if self.lanes > 1 else (values[0, 0], values[-1, 0])
-            if len(values) > 4096 and arrays.known_all(abs(first) < 32 * abs(first - last)):
-                return first * 0, values  # Near 0 for their spread: there is nothing to cancel.
-            return first, values - first
+        if self.weight is self.lane is None and arrays.is_on_host(values) and len(values):
+            pivot = self._first(values)
+            if len(values) > 4096 and self.valid is None:
+                spread = abs(values[:: len(values) // 4] - pivot).max(0)
+                if arrays.known_all(abs(pivot) < 32 * spread):
+                    return pivot * 0, values  # Near 0 for their spread: nothing will cancel.
+            return pivot, arrays.on_all_cores(operator.sub, values, pivot)
         pivot = ratio(self.sum(values), self.support)
         pivot = pivot + ratio(self.sum(values - self._spread(pivot)), self.support)
         return pivot, values - self._spread(pivot)
@@ -148,9 +145,13 @@ class Cells:
         """Lane numbers that broadcast to the cells."""
         return arrays.arange(self.tasks, self.targets) if self.lane is None else self.lane
 
-    @cached_property
-    def _factor(self) -> Array:
-        return arrays.real(self.valid) if self.weight is None else self.weight
+    def _first(self, values: Array) -> Array:
+        """Each column's first valid value, or 0."""
+        if self.valid is None:
+            return values[0].copy() if self.lanes > 1 else values[0, 0]
+        at = self.valid.argmax(0), np.arange(self.lanes)
+        first = arrays.filled(values[at], self.valid[at])
+        return first if self.lanes > 1 else first[0]
 
     def _spread(self, per_lane: Array) -> Array:
         return per_lane if self.lane is None else per_lane[self.lane]
@@ -191,5 +192,7 @@ class ClassCells(Cells):
         at_once = _SCORES_AT_ONCE.get(scores.device.type, _SCORES_AT_ONCE_ON_ACCELERATOR)
         rows = max(1, at_once // self.layout.classes)
         dtype = torch.promote_types(scores.dtype, torch.float32)
+        if len(scores) <= rows:
+            return self.matrix(function(scores.to(dtype), labels))
         blocks = zip(torch.split(scores, rows), torch.split(labels, rows), strict=True)
         return self.matrix(torch.cat([function(s.to(dtype), y) for s, y in blocks]))

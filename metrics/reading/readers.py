@@ -98,10 +98,11 @@ class Reader:
 
     def read_targets(self, cells: Any) -> None:
         """Drop the cells without a target, and count wrong targets."""
-        if not arrays.known_finite(cells.targets):
+        if not (is_finite := arrays.known_finite(cells.targets)):
             cells.keep(cells.targets == cells.targets)
-            cells.tally("infinite_targets", abs(cells.targets) == math.inf)
         cells.targets = _floating(cells.cleaned(cells.targets))
+        if not (is_finite or arrays.known_finite(cells.targets)):
+            cells.tally("infinite_targets", abs(cells.targets) == math.inf)
 
     def read_inputs(self, cells: Any) -> Array | None:
         """Set `cells.inputs`, count wrong ones, and return the scores if they may not be finite."""

@@ -21,6 +21,7 @@ class Statistic:
     reader: Reader | None
 
     reads_scores: ClassVar[bool] = True  # False: of classes, it needs only which scores highest.
+    reads_rows: ClassVar[bool] = False  # True: it needs to know which cells share a row.
 
     @property
     def keywords(self) -> Collection[str] | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.statistics import sort_keys
 
 
 @dataclass
@@ -53,10 +54,12 @@ class Runs(NamedTuple):
 def sort_into_runs(scores: Array, lane: Array, lanes: int) -> Runs:
     """Sort flat arrays of scores and their lanes."""
     xp = library(scores)
-    order = xp.argsort(-scores)
-    if lanes > 1:
-        narrow = arrays.cast(lane[order], "int16" if lanes < 1 << 15 else "int64")  # radix sort
-        order = order[xp.argsort(narrow, stable=True)]
+    order = sort_keys.order(scores, lane, lanes) if arrays.is_on_host(scores) else None
+    if order is None:
+        order = xp.argsort(-scores)
+        if lanes > 1:
+            narrow = arrays.cast(lane[order], "int16" if lanes < 1 << 15 else "int64")  # radix sort
+            order = order[xp.argsort(narrow, stable=True)]
     scores, lane = scores[order], lane[order]
     starts = (scores[1:] != scores[:-1]) | (lane[1:] != lane[:-1])
     run = xp.concatenate([xp.zeros_like(order[:1]), starts.cumsum(0)])
@@ -83,7 +86,7 @@ def curve_of_cells(
 ) -> Curve:
     """The curve of matrices of cells. A dropped cell is neither positive nor negative."""
     if weight is None and lane.ndim == 1 and isinstance(scores, np.ndarray) and scores.size:
-        keys = _packed_keys(scores, positive, negative)
+        keys = sort_keys.with_labels(scores, positive, negative)
         if keys is not None:
             negatives = arrays.with_lanes(arrays.column_sums(negative))
             return _curve_of_keys(np.ascontiguousarray(keys.T), negatives)
@@ -94,29 +97,6 @@ def curve_of_cells(
         for flags in (positive, negative)
     )
     return curve_of_steps(runs.lane, lanes, step_tp, step_fp)
-
-
-def _packed_keys(scores: Any, positive: Any, negative: Any) -> Any:
-    """Integers that hold a score and its label; None if float64 scores leave no bit for the label.
-
-    NumPy sorts plain integers several times faster than it finds the order of floats. Rising keys
-    are falling scores, with negatives first among equals and dropped cells last.
-    """
-    ordered = np.add(scores, 0, order="C").view(f"i{scores.itemsize}")  # -0.0 + 0 is 0.0
-    low, top = map(int, arrays.extremes(ordered))
-    if low < 0:  # The bits of negative floats run backwards.
-        ordered ^= (ordered >> (8 * ordered.itemsize - 1)) & np.iinfo(ordered.dtype).max
-        low, top = map(int, arrays.extremes(ordered))
-    if top - low >= 2**63 - 1:
-        return None
-    keys = np.subtract(top, ordered, out=ordered).view(f"u{scores.itemsize}")
-    if top - low >= 2**31 - 1:
-        keys = keys.astype(np.uint64, copy=False)
-    keys <<= 1
-    keys |= positive
-    if not arrays.known_all(kept := positive | negative):
-        keys |= np.multiply(~kept, np.iinfo(keys.dtype).max - 1, dtype=keys.dtype)
-    return keys
 
 
 def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
@@ -138,9 +118,10 @@ def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
         lane = np.repeat(np.arange(lanes), np.diff(bounds.searchsorted(before_lane)))
         tp, fp = tp - before_lane[lane], fp - (np.arange(lanes) * cells - before_lane[:-1])[lane]
     step_fp = np.zeros(len(first))
-    (tied,) = (flat.take(first - 1) == key.take(bounds[:-1]) - 1).nonzero()
+    (tied,) = (flat[1:] ^ flat[:-1] == 1).nonzero()  # a score that both labels have
     if len(tied):
-        step_fp[tied] = _run_lengths(flat, first[tied], first[tied] // cells * cells)
+        start = tied[tied % cells < cells - 1] + 1
+        step_fp[first.searchsorted(start)] = _run_lengths(flat, start, start // cells * cells)
     positives = arrays.real(before_lane[1:] - before_lane[:-1])
     step_tp = running[1:] - running[:-1]
     return Curve(lane, step_tp, step_fp, tp, fp, positives, arrays.real(negatives))

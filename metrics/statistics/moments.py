@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array, library
-from lightmeter.metrics.maths import ratio, sigmoid
+from lightmeter.metrics.maths import clipped, ratio, sigmoid
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics.base import State, Statistic
 
@@ -23,7 +23,7 @@ class CoMoments(NamedTuple):
     @property
     def ee(self) -> Array:
         """The centred sum of squared errors."""
-        return (self.xx - 2 * self.xy + self.yy).clip(0)
+        return clipped(self.xx - 2 * self.xy + self.yy, 0)
 
 
 @dataclass(frozen=True)

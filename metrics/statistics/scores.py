@@ -177,7 +177,7 @@ def _log_odds(logits: torch.Tensor) -> torch.Tensor:
     below = logits - top
     shares = below.exp().scatter(-1, index, 0.0)
     rest = shares.sum(-1, keepdim=True)
-    return below - (1 + rest - shares).scatter(-1, index, rest).log()
+    return (below - (1 + rest - shares).scatter(-1, index, rest).log()).clamp(max=1e31)
 
 
 def _marking_dropped(labels: Array, cells: Cells) -> Array:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightmeter.metrics import arrays
-from lightmeter.metrics.core.head import Head, States, is_divisible
+from lightmeter.metrics.core.head import Head, States
 from lightmeter.metrics.reading.batch import Batch, signature
 from lightmeter.metrics.streaming.backlog import Backlog, Slot
 
@@ -73,7 +73,7 @@ class Accumulator:
         self._classes = classes
         axes = {layout.class_axis for layout in layouts}
         axis = axes.pop() if len(axes) == 1 and not self.head.reads_scores else None
-        return self._backlog.admit(batch, is_divisible(batch, layouts), axis)
+        return self._backlog.admit(batch, self.head.row_axes(batch, layouts), axis)
 
     def _fold(self) -> None:
         for queue in self._backlog.waiting():
