@@ -148,7 +148,8 @@ def known_labels(labels: Array) -> tuple[Array, tuple[float, float] | None]:
 def known_all(flags: Array) -> bool:
     """Whether every flag is known to be set, or every number to be other than 0."""
     if type(flags) is np.ndarray:
-        return bool(np.count_nonzero(flags) == flags.size if flags.size < 1024 else flags.all())
+        is_quick = flags.size < 1024 or flags.dtype.kind == "b"
+        return bool(np.count_nonzero(flags if is_quick else flags != 0) == flags.size)
     return isinstance(flags, np.generic) and bool(flags)
 
 

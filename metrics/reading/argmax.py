@@ -9,7 +9,7 @@ from torch import Tensor
 from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
 
-_BLOCK = 512
+_BLOCK = 256
 _FEW_CLASSES = 24
 _SCORES_AT_ONCE = 1 << 21  # A search may copy its scores, so it is given a part at a time.
 _SCORES_FOR_THREADS = 1 << 17
@@ -20,7 +20,7 @@ def best_class(scores: Array, axis: int) -> tuple[Array, Array]:
     shape = scores.shape
     classes, size, is_last = shape[axis], math.prod(shape), axis == len(shape) - 1
     if size and arrays.uses_numpy(scores):
-        if size > _SCORES_AT_ONCE and is_last and classes >= 4 * _BLOCK:
+        if size > _SCORES_AT_ONCE and is_last and classes >= 8 * _BLOCK:
             return _by_blocks(arrays.as_tensor(scores).detach())
         if size > max(_SCORES_AT_ONCE, classes):
             return _in_parts(arrays.as_tensor(scores), axis)
@@ -81,6 +81,7 @@ def _by_blocks(scores: Tensor) -> tuple[Array, Array]:
     last = scores.shape[-1] - _BLOCK  # The last block overlaps its neighbour, so all are whole.
     peaks = [scores.unfold(-1, _BLOCK, _BLOCK).amax(-1), scores[..., last:].amax(-1, keepdim=True)]
     start = (torch.cat(peaks, -1).argmax(-1, keepdim=True) * _BLOCK).clamp(max=last)
-    block = scores.gather(-1, start + torch.arange(_BLOCK))
+    windows = scores.unfold(-1, _BLOCK, 1)
+    block = windows.gather(-2, start[..., None].expand(*start.shape, _BLOCK))
     best, offset = _by_rows(arrays.as_numpy(block).reshape(-1, _BLOCK))
     return best, start.numpy().reshape(-1) + offset

@@ -104,27 +104,34 @@ def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
     lanes, cells = keys.shape
     keys.sort()
     flat = keys.reshape(-1)
-    (at,) = (flat.astype(np.uint8) & 1).view(bool).nonzero()
-    before_lane = at.searchsorted(np.arange(0, flat.size + 1, cells))
-    key = flat.take(at)
-    ends_step = np.empty(len(at) + 1, dtype=bool)
-    np.not_equal(key[1:], key[:-1], out=ends_step[1:-1])
-    ends_step[before_lane] = True
-    (bounds,) = ends_step.nonzero()
-    first = at.take(bounds[:-1])
-    running = arrays.real(bounds)
-    tp, fp, lane = running[1:], first - running[:-1], None
-    if lanes > 1:
-        lane = np.repeat(np.arange(lanes), np.diff(bounds.searchsorted(before_lane)))
-        tp, fp = tp - before_lane[lane], fp - (np.arange(lanes) * cells - before_lane[:-1])[lane]
+    first, before, before_lane = _positive_runs(flat, cells)
     step_fp = np.zeros(len(first))
     (tied,) = (flat[1:] ^ flat[:-1] == 1).nonzero()  # a score that both labels have
     if len(tied):
         start = tied[tied % cells < cells - 1] + 1
         step_fp[first.searchsorted(start)] = _run_lengths(flat, start, start // cells * cells)
+    tp, fp, lane = before[1:], first - before[:-1], None
+    del first  # Fresh memory costs more than the arithmetic does.
+    if lanes > 1:
+        lane = np.repeat(np.arange(lanes), np.diff(before.searchsorted(before_lane)))
+        tp, fp = tp - before_lane[lane], fp - (np.arange(lanes) * cells - before_lane[:-1])[lane]
     positives = arrays.real(before_lane[1:] - before_lane[:-1])
-    step_tp = running[1:] - running[:-1]
+    step_tp = before[1:] - before[:-1]
     return Curve(lane, step_tp, step_fp, tp, fp, positives, arrays.real(negatives))
+
+
+def _positive_runs(flat: Any, cells: int) -> tuple[Any, Any, Any]:
+    """Where each run of equal positives starts, and the positives before each run and each lane.
+
+    Those two end with the total.
+    """
+    (at,) = (flat.astype(np.uint8) & 1).view(bool).nonzero()
+    before_lane = at.searchsorted(np.arange(0, flat.size + 1, cells))
+    key = flat.take(at, mode="clip")  # which is quicker than checking
+    is_bound = np.empty(len(at) + 1, dtype=bool)
+    np.not_equal(key[1:], key[:-1], out=is_bound[1:-1])
+    is_bound[before_lane] = True
+    return at[is_bound[:-1]], arrays.real(is_bound.nonzero()[0]), before_lane
 
 
 def _run_lengths(flat: Any, end: Any, floor: Any) -> Any:
