@@ -1,6 +1,6 @@
 """The statistic: a description of a summary that can be merged."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -52,6 +52,10 @@ class Statistic:
             return (weights @ by_group).reshape(-1, *lanes.shape[1:])
 
         return {k: mix(v) if getattr(v, "ndim", 0) else v for k, v in state.items()}
+
+    def resampler(self, state: State) -> Callable[[Any], Any]:
+        """From any `weights` to the summary of the `reweighted` state. It may prepare for many."""
+        return lambda weights: self.finish(self.reweighted(state, weights))
 
     def finish(self, state: State) -> Any:
         """The summary that formulas are given. Work done here is shared by all of them."""

@@ -35,6 +35,18 @@ class Curve:
         return arrays.sums_by_index(self.lane, len(self.positives), values * self.step_tp)
 
 
+class Scored(NamedTuple):
+    """Matrices of cells. A dropped cell is neither positive nor negative."""
+
+    scores: Array
+    positive: Array
+    negative: Array
+    weight: Array | None
+    lane: Array  # It broadcasts to the cells.
+    lanes: int
+    classes: int = 1
+
+
 class Runs(NamedTuple):
     """Cells ordered by lane, then by falling score. Equal scores in a lane form a run.
 
@@ -81,22 +93,25 @@ def curve_of_steps(lane: Array, lanes: int, step_tp: Array, step_fp: Array) -> C
     return Curve(lane, step_tp, step_fp, tp, fp, positives, negatives)
 
 
-def curve_of_cells(
-    scores: Array, positive: Array, negative: Array, weight: Array | None, lane: Array, lanes: int
-) -> Curve:
-    """The curve of matrices of cells. A dropped cell is neither positive nor negative."""
-    if weight is None and lane.ndim == 1 and isinstance(scores, np.ndarray) and scores.size:
+def curve_of_cells(cells: Scored) -> Curve:
+    """The curve of some scores."""
+    scores, positive, negative, weight, lane, lanes, classes = cells
+    keys = None
+    if weight is None and lane.ndim == 1 and arrays.is_on_host(scores) and scores.size:
         keys = sort_keys.with_labels(scores, positive, negative)
-        if keys is not None:
-            negatives = arrays.with_lanes(arrays.column_sums(negative))
-            return _curve_of_keys(np.ascontiguousarray(keys.T), negatives)
-    lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
-    runs = sort_into_runs(scores.reshape(-1), lane, lanes)
-    step_tp, step_fp = (
-        runs.sum((arrays.real(flags) if weight is None else flags * weight).reshape(-1))
-        for flags in (positive, negative)
-    )
-    return curve_of_steps(runs.lane, lanes, step_tp, step_fp)
+    if keys is not None:
+        negatives = arrays.with_lanes(arrays.column_sums(negative))
+        curve = _curve_of_keys(np.ascontiguousarray(keys.T), negatives)
+    else:
+        lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
+        runs = sort_into_runs(scores.reshape(-1), lane, lanes)
+        step_tp, step_fp = (
+            runs.sum((arrays.real(flags) if weight is None else flags * weight).reshape(-1))
+            for flags in (positive, negative)
+        )
+        curve = curve_of_steps(runs.lane, lanes, step_tp, step_fp)
+    curve.classes = classes
+    return curve
 
 
 def _curve_of_keys(keys: Any, negatives: Any) -> Curve:

@@ -1,6 +1,7 @@
 """Statistics for ranking: every score kept, or a histogram of them."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,8 @@ from lightmeter.metrics.reading.cells import Cells, ClassCells
 from lightmeter.metrics.reading.readers import Reader
 from lightmeter.metrics.statistics import curves
 from lightmeter.metrics.statistics.base import State, Statistic
-from lightmeter.metrics.statistics.curves import Curve
+from lightmeter.metrics.statistics.curves import Curve, Scored
+from lightmeter.metrics.statistics.resampling import Resampler
 from lightmeter.metrics.statistics.sums import bin_of
 
 MAX_KEPT_SCORES = 1 << 27
@@ -65,23 +67,36 @@ class Kept(Statistic):
         return kept, arrays.arange(tasks, kept["scores"]), tasks
 
 
+class KeptCurve(Kept):
+    """Keeps what gives an exact `Curve`."""
+
+    def scored(self, state: State) -> Scored:
+        """All that was kept, as scores of positives and negatives."""
+        raise NotImplementedError
+
+    def finish(self, state: State) -> Curve:
+        return curves.curve_of_cells(self.scored(state))
+
+    def resampler(self, state: State) -> Callable[[Array], Curve]:
+        return Resampler(self.scored(state), self.reader.groups or 1)
+
+
 @dataclass(frozen=True)
-class KeptScores(Kept):
+class KeptScores(KeptCurve):
     """The exact `Curve` of binary scores, from 5 bytes per float32 score."""
 
     def columns(self, cells: Cells) -> dict[str, Array]:
         labels = arrays.cast(cells.targets, "int8")
         return {"scores": cells.inputs * 1, "labels": _marking_dropped(labels, cells)}
 
-    def finish(self, state: State) -> Curve:
+    def scored(self, state: State) -> Scored:
         kept, lane, lanes = self.rows(state)
         positive, negative = kept["labels"] == 1, kept["labels"] == 0
-        weight = kept.get("weight")
-        return curves.curve_of_cells(kept["scores"], positive, negative, weight, lane, lanes)
+        return Scored(kept["scores"], positive, negative, kept.get("weight"), lane, lanes)
 
 
 @dataclass(frozen=True)
-class KeptClassScores(Kept):
+class KeptClassScores(KeptCurve):
     """The exact `Curve` of each class against the rest."""
 
     softmax: bool = False
@@ -94,7 +109,7 @@ class KeptClassScores(Kept):
             "labels": _marking_dropped(arrays.cast(cells.labels, "int32"), cells),
         }
 
-    def finish(self, state: State) -> Curve:
+    def scored(self, state: State) -> Scored:
         kept, lane, lanes = self.rows(state)
         scores, labels, weight = kept["scores"], kept["labels"][..., None], kept.get("weight")
         rows, tasks, classes = scores.shape
@@ -110,8 +125,7 @@ class KeptClassScores(Kept):
             for array in (scores, positive, (labels >= 0) & ~positive, weight)
         ]
         lane = (lane[..., None] * classes + each).reshape(*lane.shape[:-1], tasks * classes)
-        curve = curves.curve_of_cells(flat[0], flat[1], flat[2], flat[3], lane, lanes * classes)
-        return replace(curve, classes=classes)
+        return Scored(flat[0], flat[1], flat[2], flat[3], lane, lanes * classes, classes)
 
 
 @dataclass(frozen=True)

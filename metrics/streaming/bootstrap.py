@@ -13,7 +13,7 @@ import numpy as np
 from lightmeter.metrics import arrays
 from lightmeter.metrics.core.cell_metric import CellMetric
 from lightmeter.metrics.core.collections import as_measure
-from lightmeter.metrics.core.head import Head, Path, States, Summaries
+from lightmeter.metrics.core.head import Head, Path, States
 from lightmeter.metrics.core.probe import Members
 from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.statistics import Kept
@@ -55,6 +55,7 @@ class Bootstrap:
         """Take in a batch."""
         plan, buckets = self.running.plan, {}
         extras = {k: v for k, v in extras.items() if plan.takes_any_keyword or k in plan.keywords}
+        extras = {k: v for k, v in extras.items() if v is not None}
         for head in plan.heads:
             if (own := head.select(inputs, targets, extras)) is not None:
                 batch = Batch(*own)
@@ -89,13 +90,13 @@ def _replicates(head: Head, states: States, seed: int) -> dict[Path, Any]:
     values: dict[Path, list[Any]] = {member.path: [] for member in head.members}
     at_once = min(max(_KEPT_AT_ONCE // max(kept, 1), 1), BUCKETS)
     with arrays.quietly():
+        resamplers = {name: head.statistics[name].resampler(states[name]) for name in names}
         for start in range(0, count, at_once):
             weights = draws[start : start + at_once].astype(np.float64)
-            redrawn = {n: head.statistics[n].reweighted(states[n], weights) for n in names}
-            summaries = Summaries(head, redrawn)
+            summaries = {name: resample(weights) for name, resample in resamplers.items()}
             for (_, path, metric), needs in zip(head.members, head.grouped_needs, strict=True):
                 assert isinstance(metric, CellMetric)
-                values[path].append(metric.by_group(*summaries(needs) or ()))
+                values[path].append(metric.by_group(*map(summaries.__getitem__, needs)))
     return {path: np.concatenate(parts) for path, parts in values.items()}
 
 

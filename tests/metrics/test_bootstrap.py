@@ -4,7 +4,6 @@ import torch
 
 from lightmeter import metrics as m
 from lightmeter.metrics import Bootstrap, MetricStack, MultiHeadMetric, Running
-from lightmeter.metrics.core.head import Summaries
 from lightmeter.metrics.cost import CostMetric
 from tests.metrics.oracles import BUILT_IN, assert_same, build, is_spectral, sample
 
@@ -29,10 +28,26 @@ def test_a_replicate_is_the_metric_under_its_weights(metric):
     running.update(x, y, groups=group, sample_weight=own)
     (head,), (states,) = running.plan.heads, running.host_states()
     (needs,) = head.grouped_needs
-    redrawn = {name: head.statistics[name].reweighted(states[name], weights) for name in needs}
     with np.errstate(all="ignore"):
-        got = metric.by_group(*Summaries(head, redrawn)(needs))
+        got = metric.by_group(*(head.statistics[n].resampler(states[n])(weights) for n in needs))
     assert_same(got, [Running(metric)(x, y, sample_weight=own * row[group]) for row in weights])
+
+
+@pytest.mark.parametrize("replicates", [1, 4])
+@pytest.mark.parametrize("labels", [[0, 1, -1], [0], [1], [-1]])
+def test_one_sort_serves_every_replicate_of_a_curve(labels, replicates):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(0, 900, 3000).astype(np.float32), rng.choice(labels, 3000)
+    group, weights = np.arange(3000) % 5, rng.integers(0, 3, (replicates, 5)) * 1.0
+    for metric in (m.BinaryAUROC(), m.BinaryAUPRC(), m.BinaryAUPRC(method="trapezoid")):
+        running = Running(metric, groups=5)
+        running.update(x, y, groups=group)
+        (head,), (states,) = running.plan.heads, running.host_states()
+        summaries = (
+            head.statistics[n].resampler(states[n])(weights) for n in head.grouped_needs[0]
+        )
+        repeated = (np.repeat(np.arange(3000), row[group].astype(int)) for row in weights)
+        assert_same(metric.by_group(*summaries), [metric(x[rows], y[rows]) for rows in repeated])
 
 
 def test_intervals_are_seeded_and_do_not_depend_on_the_batch_size(backend):
@@ -42,7 +57,7 @@ def test_intervals_are_seeded_and_do_not_depend_on_the_batch_size(backend):
     def intervals(size, seed):
         bootstrap = Bootstrap(heads, seed)
         for xs, ys in zip(x.split(size), y.split(size), strict=True):
-            bootstrap.update({"a": xs}, {"a": ys})
+            bootstrap.update({"a": xs}, {"a": ys}, mask=None)
         return bootstrap.intervals()
 
     assert list(intervals(300, 0)) == [("a", "f1"), ("a", "roc")]

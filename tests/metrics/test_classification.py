@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import sklearn.metrics as sk
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import tensor
 
@@ -81,19 +81,24 @@ def test_segmentation_maps_with_an_ignored_label(backend, label_shape):
     assert got == pytest.approx(want)
 
 
-@given(
-    shape=st.sampled_from(
-        [(5, 3), (3, 300, 4), (4, 7, 3, 2), (700, 3001), (2500, 7), (2, 520, 2048)]
-    ),
-    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
-    data=st.data(),
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
+@pytest.mark.parametrize(
+    "shape",
+    [(5, 3), (3, 300, 4), (2500, 7), (20_011, 7), (1, 9, 500, 500), (700, 3001), (2, 520, 2048)],
 )
+@settings(max_examples=6)
+@given(data=st.data())
 def test_every_search_for_the_best_class_agrees_with_torch(shape, dtype, data):
-    axis = data.draw(st.integers(0, len(shape) - 1))
+    axis = data.draw(st.sampled_from(range(len(shape))[::-1]))
     generator = torch.Generator().manual_seed(data.draw(st.integers(0, 2)))
     scores = torch.randint(200, shape, generator=generator).to(dtype)
-    scores.view(-1)[data.draw(st.integers(0, 14))] = math.nan
+    if dtype.is_floating_point:
+        scores.view(-1)[data.draw(st.integers(0, 14))] = math.nan
+    if data.draw(st.booleans(), label="transposed"):
+        scores = scores.mT.contiguous().mT
+    before = scores.clone()
     best, index = (torch.as_tensor(each).reshape(-1) for each in best_class(scores, axis))
+    torch.testing.assert_close(scores, before, equal_nan=True)
     want_best, want_index = (each.reshape(-1) for each in scores.max(axis))
     torch.testing.assert_close(best.float(), want_best.float(), equal_nan=True)
     assert torch.equal(index[~best.isnan()], want_index[~best.isnan()])

@@ -76,6 +76,37 @@ def test_a_large_batch_in_pieces_equals_the_oracle(cls, monkeypatch):
     assert_same(got, answer(cls, x.numpy(), y.numpy(), weight))
 
 
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("tasks", [None, 3])
+def test_the_shortcuts_for_large_arrays_equal_the_oracle(cls, monkeypatch, tasks, masked):
+    monkeypatch.setattr(arrays, "_LARGE", 100)
+    monkeypatch.setattr(arrays, "_DOT", 100)
+    tasks = None if is_spectral(cls) else tasks
+    shape = (4200, tasks) if tasks else (4200,)
+    (x, y), weight, extras = sample(cls, shape), np.ones(shape), {}
+    clean = x.numpy().copy()
+    if masked:
+        extras["mask"] = torch.tensor(np.random.default_rng(0).random(shape) < 0.7)
+        extras["mask"][:5] = False
+        x[~extras["mask"]], weight = math.nan, extras["mask"].numpy() * 1.0
+    if tasks:
+        want = over_tasks(cls, clean, y.numpy(), weight, [1] * tasks)
+    else:
+        want = answer(cls, clean, y.numpy(), weight)
+    assert_same(build(cls, tasks=tasks)(x, y, **extras), want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sequences_of_uneven_length_equal_their_cells(cls, backend, dtype):
+    running, parts = Running(build(cls, tasks="pooled")), []
+    for length in (5, 1, 3, 5):
+        x, y = sample(cls, (4, length), length, dtype)
+        mask = torch.arange(y.numel()).view(y.shape) % 3 > 0
+        running.update(x.transpose(0, 1).contiguous().transpose(0, 1), y, mask=mask)
+        parts.append([each.flatten(0, 1) for each in (x, y, mask)])
+    assert_same(running.average, build(cls)(*map(torch.cat, zip(*parts, strict=True))))
+
+
 def test_a_nan_prediction_makes_it_nan_even_in_one_task(cls, backend):
     x, y = sample(cls, (20,) if is_spectral(cls) else (20, 2))
     x[3, 1] = math.nan
@@ -122,6 +153,19 @@ def test_state_survives_a_safe_load_and_pickling(cls, backend):
     for running in (first, pickle.loads(pickle.dumps(second))):
         running.update(x[25:], y[25:])
         assert_same(running.average, build(cls)(x, y))
+
+
+def test_a_host_state_goes_on_in_tensors(cls, monkeypatch):
+    x, y = sample(cls, (40,))
+    running = Running(build(cls))
+    running.update(x[:25], y[:25])
+    state, wants = running.state_dict(), [build(cls)(x[:25], y[:25]), build(cls)(x, y)]
+    monkeypatch.setattr(arrays, "NUMPY_ON_CPU", False)
+    running = Running(build(cls))
+    running.load_state_dict(state)
+    assert_same(running.compute(), wants[0])
+    running.update(x[25:], y[25:])
+    assert_same(running.compute(), wants[1])
 
 
 def accelerator_call(cls, device):

@@ -11,7 +11,7 @@ from torch import tensor
 
 from lightmeter import metrics as m
 from lightmeter.metrics import MetricStack, Running, arrays
-from lightmeter.metrics.statistics import curves, scores
+from lightmeter.metrics.statistics import curves, scores, sort_keys
 from tests.metrics.oracles import assert_same
 
 
@@ -42,6 +42,22 @@ def test_packed_keys_agree_with_the_general_sort_on_any_floats(data, width):
     areas = m.BinaryAUROC(tasks=3), m.BinaryAUPRC(tasks=3)
     stack = MetricStack(*areas, trapezoid=m.BinaryAUPRC(tasks=3, method="trapezoid"))
     assert_same(stack(x, y), stack(x, y, sample_weight=np.full(12, 0.3)))
+
+
+@pytest.mark.parametrize("tasks", [1, 3])
+@given(pool=st.lists(st.floats(allow_nan=False, width=32), min_size=1, max_size=40))
+def test_packed_positions_order_any_floats(pool, tasks):
+    rng = np.random.default_rng(0)
+    x = rng.choice(np.array([*pool, 0.0, -0.0], dtype=np.float32), 2100)
+    lane = rng.integers(0, tasks, 2100)
+    assert np.array_equal(sort_keys.order(x, lane, tasks), np.lexsort((-x, lane)))
+
+
+@pytest.mark.parametrize("tiny", [1e-3, 5e-324])
+def test_float64_scores_of_both_signs_keep_every_rank(tiny):
+    x = np.array([-1e300, -tiny, 0, tiny, 2 * tiny, 1, np.nextafter(1, 2), 1e300])
+    y = np.array([0, 1, 0, 1, 0, 0, 1, 1])
+    assert m.BinaryAUROC()(x, y) == sk.roc_auc_score(y, np.arange(8))
 
 
 def test_a_task_without_labels_is_nan_and_left_out():

@@ -74,6 +74,37 @@ def test_wide_batches_wait_as_their_best_classes(backend, dtype, shape, axis):
     assert running.compute().categorical_accuracy.isnan()
 
 
+@pytest.mark.parametrize("classes", [5, 4000])
+def test_sequences_of_any_length_share_one_queue(backend, classes):
+    generator = torch.Generator().manual_seed(0)
+    running, cells = Running(m.CategoricalF1()), []
+    for length in range(10, 20):
+        scores = torch.randn(2, length, classes, generator=generator)
+        labels = scores.argmax(-1) * torch.randint(2, (2, length), generator=generator)
+        running.update(scores, labels)
+        cells += zip(labels.ravel().tolist(), scores.argmax(-1).ravel().tolist(), strict=True)
+    assert len(running._accumulators[0]._backlog.waiting()) == 1
+    assert running.average == pytest.approx(sk.f1_score(*zip(*cells, strict=True), average="macro"))
+
+
+@pytest.mark.parametrize(
+    "metric", [m.SID(), m.MSE(tasks=3), m.MSE(task_weights=[1, 2, 7]), m.MSE()], ids=repr
+)
+def test_columns_and_weights_by_row_survive_the_wait(metric):
+    x, y = torch.rand(2, 6, 3, generator=torch.Generator().manual_seed(0))
+    for extras in ({}, {"sample_weight": torch.arange(6.0)}):
+        running = Running(metric)
+        for part in (slice(3), slice(3, 6)):
+            running.update(x[part], y[part], **{k: v[part] for k, v in extras.items()})
+        assert running.average == pytest.approx(metric(x, y, **extras).item())
+
+
+def test_a_class_axis_counted_from_the_front_survives_the_wait():
+    running = Running(m.CategoricalAccuracy(class_dim=2))
+    running.update(torch.eye(3).expand(2, 3, 3), tensor([[0, 1, 2], [0, 0, 0]]))
+    assert running.average == pytest.approx(4 / 6)
+
+
 def test_classes_on_the_first_axis_are_not_joined_as_rows():
     running, scores = Running(m.CategoricalAccuracy(class_dim=0)), torch.eye(3)
     running.update(scores, tensor([0, 1, 2]))
@@ -122,14 +153,16 @@ def test_a_half_precision_loss_does_not_stall():
     assert running.average == 1
 
 
-def test_a_large_mean_does_not_cancel(backend):
+@pytest.mark.parametrize("missing", [0, 0.3])
+@pytest.mark.parametrize("rows", [1000, 1_000_000])
+def test_a_large_mean_does_not_cancel(backend, rows, missing):
     rng = np.random.default_rng(0)
-    y = 1e9 + rng.normal(size=1000)
-    x = y + rng.normal(size=1000) * 1e-3
+    y = 1e9 + rng.normal(size=rows)
+    x, kept = y + rng.normal(size=rows) * 1e-3, rng.random(rows) >= missing
     running = Running(m.R2Score())
-    for part in np.split(np.arange(1000), 10):
-        running(x[part], y[part])
-    assert 1 - running.average == pytest.approx(1 - sk.r2_score(y, x), rel=1e-4)
+    for part in np.split(np.arange(rows), 10):
+        running(x[part], np.where(kept, y, math.nan)[part])
+    assert 1 - running.average == pytest.approx(1 - sk.r2_score(y[kept], x[kept]), rel=1e-4)
 
 
 @pytest.mark.parametrize("weight", [None, [0.1, 0.7, 0.3]])
