@@ -117,16 +117,17 @@ class Head:
     def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Arguments | None:
         """This head's part of a call; None if its inputs or targets are None."""
         for key in self.route:
-            if type(inputs) is dict is type(targets) and key in inputs and key in targets:
-                inputs, targets = inputs[key], targets[key]
-            else:
-                inputs, targets = _entry("inputs", inputs, key), _entry("targets", targets, key)
+            inputs, targets = _entry("inputs", inputs, key), _entry("targets", targets, key)
             if inputs is None or targets is None:
                 return None
-            if extras:
-                chosen = {k: v.get(key) if isinstance(v, Mapping) else v for k, v in extras.items()}
-                extras = {name: value for name, value in chosen.items() if value is not None}
-        return inputs, targets, extras
+        return inputs, targets, self.own_keywords(extras) if extras else extras
+
+    def own_keywords(self, extras: dict[str, Any]) -> dict[str, Any]:
+        """The keywords that all heads share, and this head's entries of those given by head."""
+        for key in self.route:
+            chosen = {k: v.get(key) if isinstance(v, Mapping) else v for k, v in extras.items()}
+            extras = {name: value for name, value in chosen.items() if value is not None}
+        return extras
 
     def check(self, batch: Batch, passes: Sequence[Pass]) -> list[Layout]:
         """Each pass's layout of a batch of tensors, after raising for any wrong shape."""

@@ -1,5 +1,6 @@
 """The running state of one head."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +12,8 @@ from lightmeter.metrics.core.head import Head, States
 from lightmeter.metrics.reading.batch import Batch, signature
 from lightmeter.metrics.streaming.backlog import Backlog, Slot
 
-Staged: TypeAlias = tuple[Any, Any, dict[str, Any], Slot | None, States | None]
+# What takes a batch in, and the inputs, targets and keywords to call it with.
+Staged: TypeAlias = tuple[Callable[..., None], Any, Any, dict[str, Any]]
 CPU = torch.device("cpu")
 
 
@@ -27,38 +29,50 @@ class Accumulator:
         self._classes: list[int] | None = None
 
     def stage(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Staged:
-        """Check a batch and do all that may raise, without changing the state."""
+        """Check this head's part of a call and do all that may raise, without taking it in."""
+        head = self.head
         try:  # Nearly always, a small batch just like an earlier one.
-            slot = self._backlog.slots.get(signature(inputs, targets, extras))
-        except (AttributeError, TypeError):  # not tensors
-            slot = None
-        head, states = self.head, None
-        if slot is not None and slot.queue is not None and not head.eager:
-            return inputs, targets, extras, slot, None
-        batch = Batch(inputs, targets, extras)
+            x, y = inputs, targets
+            for key in head.route:
+                x, y = x[key], y[key]
+            own = head.own_keywords(extras) if extras else extras
+            slot = self._backlog.slots[signature(x, y, own)]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            return self._stage_unusual(inputs, targets, extras)
+        if slot.queue is None or head.eager:
+            return self._stage_unusual(inputs, targets, extras)
+        self._make_room(slot)
+        return slot.queue.append, x, y, own
+
+    def _stage_unusual(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Staged:
+        head, states, queue = self.head, {}, None
+        if (own := head.select(inputs, targets, extras)) is None:
+            return lambda *_: None, None, None, {}
+        batch = Batch(*own)
         if head.eager:
             with torch.no_grad():
                 states = head.summarise_eagerly(batch)
         if head.deferrable:
-            if slot is None:
-                batch = batch.as_tensors(head.keywords)
-                known = signature(batch.inputs, batch.targets, batch.extras)
-                slot = self._backlog.slots.get(known) or self._admit(batch)
-            if slot.queue is None:
-                states = {**(states or {}), **head.summarise_checked(batch, slot.divisible)}
-        return batch.inputs, batch.targets, batch.extras, slot, states
+            batch = batch.as_tensors(head.keywords)
+            known = signature(batch.inputs, batch.targets, batch.extras)
+            slot = self._backlog.slots.get(known) or self._admit(batch)
+            if (queue := slot.queue) is None:
+                states |= head.summarise_checked(batch, slot.divisible)
+            else:
+                self._make_room(slot)
 
-    def commit(self, staged: Staged) -> None:
-        """Take in a staged batch."""
-        inputs, targets, extras, slot, states = staged
-        if states:
-            self.add(states, device_of(inputs))
-        if slot is not None and slot.queue is not None:
-            slot.queue.append(inputs, targets, extras)
-            backlog = self._backlog
-            backlog.size += slot.size
-            if backlog.size > slot.budget:
-                self._fold()
+        def commit(inputs: Any, targets: Any, extras: dict[str, Any]) -> None:
+            if states:
+                self.add(states, device_of(inputs))
+            if queue is not None:
+                queue.append(inputs, targets, extras)
+
+        return commit, batch.inputs, batch.targets, batch.extras
+
+    def _make_room(self, slot: Slot) -> None:
+        if self._backlog.size + slot.size > slot.budget:
+            self._fold()
+        self._backlog.size += slot.size
 
     def _admit(self, batch: Batch) -> Slot:
         layouts = self.head.check(batch, self.head.deferrable)
@@ -99,7 +113,7 @@ class Accumulator:
     @property
     def is_empty(self) -> bool:
         """Whether nothing was taken in since the last reset."""
-        return not (self._states or self._backlog.size or self._lost)
+        return not (self._states or self._lost or (self._backlog.size and self._backlog.waiting()))
 
     def states(self) -> States:
         """The state of each statistic that has seen every row."""

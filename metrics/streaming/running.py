@@ -50,17 +50,13 @@ class Running:
         **extras: Any,
     ) -> None:
         """Take in a batch, without waiting for its device. A wrong shape raises at once."""
-        extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
-        first = self._accumulators[0]
-        if not first.head.route and len(self._accumulators) == 1:
-            first.commit(first.stage(inputs, targets, extras))
-            return
+        if extras or not (mask is sample_weight is lt_mask is gt_mask is None):
+            extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         staged = []
         for accumulator in self._accumulators:
-            if (own := accumulator.head.select(inputs, targets, extras)) is not None:
-                staged.append((accumulator, accumulator.stage(*own)))
-        for accumulator, batch in staged:
-            accumulator.commit(batch)
+            staged.append(accumulator.stage(inputs, targets, extras))
+        for commit, own_inputs, own_targets, own_extras in staged:
+            commit(own_inputs, own_targets, own_extras)
 
     def __call__(
         self,
