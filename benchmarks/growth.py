@@ -10,9 +10,16 @@ from typing import Any
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import race
-from benchmarks.metrics import ERRORS, FOUR, batches
+from benchmarks.metrics import ERRORS, FOUR, TAGGING, batches, sentences
 from benchmarks.peers import Problem
-from lightmeter.metrics import BinaryAUROC, BinaryF1, CategoricalF1, MultiHeadMetric, Running
+from lightmeter.metrics import (
+    BinaryAUROC,
+    BinaryF1,
+    Bootstrap,
+    CategoricalF1,
+    MultiHeadMetric,
+    Running,
+)
 
 Figure = tuple[str, str, str, bool]  # what, its value, its target, and whether that is met
 
@@ -40,6 +47,12 @@ def _job(steps: int = 10, rows: int = 64, classes: int = 0, heads: int = 0, task
 
 def _ranking(rows: int) -> Callable[[], object]:
     return _pass(BinaryAUROC(), *batches("binary", 1, rows)[0], 1)
+
+
+def _intervals(rows: int) -> Callable[[], object]:
+    bootstrap = Bootstrap(BinaryAUROC())
+    bootstrap.update(*batches("binary", 1, rows)[0])
+    return bootstrap.intervals
 
 
 def _peak(job: Callable[[], object]) -> float:
@@ -103,6 +116,14 @@ def figures() -> Iterator[Figure]:
     yield "memory at 200,000 classes", f"{wide:.0f} MB", "linear: under 50 MB", wide < 50
     yield "memory for one batch of 240 MB", f"{long:.1f} MB", "no copy", long < 24
 
+    few, many = race({n: _intervals(int(n)) for n in ("200000", "1000000")}, 1).values()
+    yield (
+        "intervals of AUROC at 5 times 200,000 rows",
+        f"{many / few:.1f}x, {many:.1f} s",
+        "5x, within noise",
+        many < 7 * few,
+    )
+
     code = "import time, torch; t = time.time(); import lightmeter.metrics; print(time.time() - t)"
     seconds = statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
@@ -114,18 +135,19 @@ def figures() -> Iterator[Figure]:
         seconds < 0.1,
     )
 
-    for problem in (
-        Problem("multiclass", FOUR, 10),
-        Problem("binary", FOUR),
-        Problem("regression", ERRORS),
+    for name, problem, data in (
+        ("multiclass", Problem("multiclass", FOUR, 10), batches("multiclass", 50, 64, 10)),
+        ("binary", Problem("binary", FOUR), batches("binary", 50, 64)),
+        ("regression", Problem("regression", ERRORS), batches("regression", 50, 64)),
+        ("1000-class", Problem("multiclass", FOUR, 1000), batches("multiclass", 50, 512, 1000)),
+        ("tagging", TAGGING, sentences(50)),
     ):
-        data = batches(problem.family, 50, 64, problem.classes)
         ours, theirs = Running(problem.ours()), problem.torchmetrics(data[0][0].device)
         # Meta tensors take the path of an accelerator. The count includes one fold of the 50.
         mine = _launches(ours, [(x.to("meta"), y.to("meta")) for x, y in data], ours.state_dict)
-        peer = _launches(theirs, data, lambda: None)
+        peer = _launches(theirs, [problem.flat(*batch) for batch in data], lambda: None)
         yield (
-            f"launches per update, 4 {problem.family} metrics",
+            f"launches per update, 4 {name} metrics",
             f"{mine:.1f}",
             f"torchmetrics: {peer:.1f}",
             mine < peer,

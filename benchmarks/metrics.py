@@ -1,25 +1,27 @@
 """Metrics alone, against the fastest peer. Our input checks are on."""
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
-from torchmetrics.classification import MultilabelAUROC
+from torchmetrics.classification import MulticlassAUROC, MultilabelAUROC, MultilabelF1Score
 
 from benchmarks import harness
 from benchmarks.harness import Comparison, race
 from benchmarks.peers import FAMILIES, Problem
-from lightmeter.metrics import BinaryAUROC, MultiHeadMetric, Running
+from lightmeter.metrics import BinaryAUROC, BinaryF1, CategoricalAUROC, MultiHeadMetric, Running
 
 FOUR = ("accuracy", "precision", "recall", "f1")
 ERRORS = ("mse", "mae", "r2", "pearson")
 MILLION = 1_000_000
+TAGGING = Problem("multiclass", FOUR, 9, ignored=-100)
 
 
 def on_device(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(harness.DEVICE)
 
 
-def sometimes(labels: torch.Tensor, share: float, ignored: int) -> torch.Tensor:
+def sometimes(labels: torch.Tensor, share: float, ignored: float) -> torch.Tensor:
     """The labels, with a share of them replaced by the ignored one."""
     return labels.masked_fill(torch.rand(labels.shape, device=labels.device) < share, ignored)
 
@@ -40,6 +42,15 @@ def batches(family: str, count: int, rows: int, classes: int = 0) -> list[tuple[
 
     distinct = [tuple(map(on_device, one())) for _ in range(min(count, 20))]
     return [distinct[at % len(distinct)] for at in range(count)]
+
+
+def sentences(count: int) -> list[tuple[torch.Tensor, ...]]:
+    """Batches of 16 padded sequences, each batch of its own length."""
+    return [
+        (x.view(16, length, -1), sometimes(y, 0.2, -100).view(16, length))
+        for length in torch.randint(10, 128, (count,)).tolist()
+        for x, y in batches("multiclass", 1, 16 * length, TAGGING.classes)
+    ]
 
 
 def against_fastest(
@@ -67,6 +78,7 @@ def comparisons() -> Iterator[Comparison]:
     yield from _masked()
     yield from _tokens()
     yield from _awkward()
+    yield from _everyday()
 
 
 def _masked() -> Iterator[Comparison]:
@@ -82,15 +94,10 @@ def _masked() -> Iterator[Comparison]:
     tasks = [(x.view(-1, 100), y.view(-1, 100)) for x, y in batches("binary", 40, 25_600)]
     tasks = [(x, sometimes(y, 0.5, -1)) for x, y in tasks]
 
-    def feed(metric: Running | MultilabelAUROC) -> object:
-        for x, y in tasks:
-            metric.update(x, y)
-        return metric.compute()
-
     options = {"ignore_index": -1, "validate_args": False}
     runners = {
-        "ours": lambda: feed(Running(BinaryAUROC(tasks=100))),
-        "torchmetrics": lambda: feed(MultilabelAUROC(100, **options).to(harness.DEVICE)),
+        "ours": lambda: _fed(Running(BinaryAUROC(tasks=100)), tasks),
+        "torchmetrics": lambda: _fed(MultilabelAUROC(100, **options), tasks),
     }
     yield against_fastest("masked AUROC, 100 tasks", runners, 5)
 
@@ -155,6 +162,35 @@ def _awkward() -> Iterator[Comparison]:
     ):
         changed = [(change(x), y) for x, y in data[:20]] * 10
         yield against_fastest(f"{name}, 300 x 100", problem.streams(changed), 4)
+
+
+def _everyday() -> Iterator[Comparison]:
+    yield against_fastest("4 tagging metrics, uneven lengths", TAGGING.streams(sentences(200)), 2)
+
+    data = [(x, sometimes(y, 0.3, torch.nan)) for x, y in batches("regression", 10, 100_000)]
+    runners = Problem("regression", ERRORS, missing=True).streams(data)
+    yield against_fastest("4 regression metrics, 100,000, 30% missing", runners, 2)
+
+    tasks = [(x.view(-1, 12), y.view(-1, 12)) for x, y in batches("binary", 10, 60_000)]
+    runners = {
+        "ours": lambda: _fed(Running(BinaryF1(tasks=12)), tasks),
+        "torchmetrics": lambda: _fed(MultilabelF1Score(12, validate_args=False), tasks),
+    }
+    yield against_fastest("F1 of 12 tasks, 5000 rows", runners, 2)
+
+    logits = [(x.log(), y) for x, y in batches("multiclass", 10, 5000, 12)]
+    runners = {
+        "ours": lambda: _fed(Running(CategoricalAUROC(from_logits=True)), logits),
+        "torchmetrics": lambda: _fed(MulticlassAUROC(12, validate_args=False), logits),
+    }
+    yield against_fastest("AUROC of logits, 5000 x 12", runners, 2)
+
+
+def _fed(metric: Any, data: list[tuple[torch.Tensor, ...]]) -> object:
+    metric = metric.to(harness.DEVICE)
+    for x, y in data:
+        metric.update(x, y)
+    return metric.compute()
 
 
 def single_metrics() -> Iterator[Comparison]:

@@ -131,6 +131,7 @@ class Problem:
     classes: int = 0
     ignored: int | None = None
     class_dim: int = -1
+    missing: bool = False  # whether targets may be NaN
 
     @property
     def spellings(self) -> list[Spelling]:
@@ -180,8 +181,8 @@ class Problem:
             collection = self.torchmetrics(device)
             members = list(collection.values())
             metric = members[0] if len(members) == 1 else collection
-            for inputs, targets in batches:
-                metric.update(inputs, targets)
+            for batch in batches:
+                metric.update(*self.flat(*batch))
             return metric.compute()
 
         def with_torcheval() -> object:
@@ -241,12 +242,21 @@ class Problem:
                 ]
         return runs
 
+    def flat(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
+        """As the peers take sequences, with classes on the second axis, and missing numbers."""
+        if self.missing:
+            kept = ~targets.isnan()
+            return inputs[kept], targets[kept]
+        if self.classes and self.class_dim == -1 and inputs.ndim > 2:
+            return inputs.flatten(0, -2), targets.flatten()
+        return inputs, targets
+
     def _has(self, library: str) -> bool:
         return library in LIBRARIES and all(getattr(each, library) for each in self.spellings)
 
     def _kept(self, inputs: Any, targets: Any) -> tuple[Any, Any]:
         """What a library without masks must be given."""
         if self.ignored is None:
-            return inputs, targets
+            return self.flat(inputs, targets) if self.missing else (inputs, targets)
         kept = targets != self.ignored
         return inputs[kept], targets[kept]

@@ -16,7 +16,6 @@ from lightmeter.metrics.core.plan import Plan
 from lightmeter.metrics.statistics.foreign import count_rows
 
 _OWN_KEYS = ("loss", "batch_size")
-_USUAL_KEYS = {"loss", "preds", "targets"}
 
 
 @dataclass(slots=True)
@@ -42,7 +41,7 @@ class StepReader:
                 f"A metric has a parameter {taken.pop()!r}, a key that means something else in a "
                 "step's output. Rename the parameter."
             )
-        self.heads, self._heads = heads, set(heads)
+        self.heads = heads
         self._is_default = paths == {"preds": "preds", "targets": "targets"}
         self.sources = {name: self._source(name, path) for name, path in paths.items()}
         self.taps: list[Tap] = []
@@ -85,29 +84,26 @@ class StepReader:
 
     def read(self, outputs: Any, batch: Any, hook: str) -> Step:
         """The step's values, or a `ValueError` that says what `hook` should return."""
-        if self._is_default and type(outputs) is dict and outputs.keys() == _USUAL_KEYS:
-            step = Step(outputs["preds"], outputs["targets"], {}, outputs["loss"], None)
-        else:
-            found = self._find(outputs, batch, hook)
-            loss, weight = found.pop("loss", None), found.pop("batch_size", None)
-            step = Step(found.pop("preds"), found.pop("targets"), found, loss, weight)
+        if self._is_default and type(outputs) is dict and len(outputs) == 3:
+            try:  # Nearly always, tensors under the usual keys. All else is read below.
+                preds, targets = outputs["preds"], outputs["targets"]
+                rows = 0 if self.heads else targets.shape[0]
+                for head in self.heads:
+                    _, own = preds.get(head).shape, targets.get(head).shape[0]
+                    rows = own if own > rows else rows
+                return Step(preds, targets, {}, outputs["loss"], rows)
+            except (AttributeError, LookupError, TypeError):
+                pass
+        found = self._find(outputs, batch, hook)
+        preds, targets = found.pop("preds"), found.pop("targets")
         if self.heads:
-            if type(step.preds) is not dict or not step.preds.keys() >= self._heads:
-                step.preds = self._by_head("preds", step.preds, hook)
-            if type(step.targets) is not dict or not step.targets.keys() >= self._heads:
-                step.targets = self._by_head("targets", step.targets, hook)
-        if step.loss_weight is None and step.loss is not None:
-            step.loss_weight = self._rows(step.targets)
-        return step
-
-    def _rows(self, targets: Any) -> int:
-        """Those of the longest head; 1 if there are no targets."""
-        most = -1
-        for head in self.heads or (None,):
-            own = targets if head is None else targets[head]
-            if own is not None and (rows := count_rows(own)) > most:
-                most = rows
-        return 1 if most < 0 else most
+            preds = self._by_head("preds", preds, hook)
+            targets = self._by_head("targets", targets, hook)
+        loss, weight = found.pop("loss", None), found.pop("batch_size", None)
+        if weight is None and loss is not None:
+            each = targets.values() if self.heads else [targets]
+            weight = max([count_rows(own) for own in each if own is not None], default=1)
+        return Step(preds, targets, found, loss, weight)
 
     def _find(self, outputs: Any, batch: Any, hook: str) -> dict[str, Any]:
         found = {}

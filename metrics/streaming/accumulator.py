@@ -34,7 +34,7 @@ class Accumulator:
         try:  # Nearly always, a small batch just like an earlier one.
             x, y = inputs, targets
             for key in head.route:
-                x, y = x[key], y[key]
+                x, y = x.get(key), y.get(key)
             own = head.own_keywords(extras) if extras else extras
             slot = self._backlog.slots[signature(x, y, own)]
         except (AttributeError, LookupError, TypeError, ValueError):

@@ -64,8 +64,11 @@ class BestClassQueue(Queue):
 
     def append(self, inputs: Tensor, targets: Tensor, extras: dict[str, Any]) -> None:
         best, index = map(arrays.as_tensor, best_class(inputs, self._axis))
-        best = best.to(self._best_dtype) if best.dtype != self._best_dtype else best
-        super().append(best, targets, extras | {_INDEX: index})
+        if self._dtypes:
+            super().append(best.to(self._best_dtype), targets, extras | {_INDEX: index})
+        else:  # Those two are our own, and a copy would be a launch.
+            theirs = targets, *map(extras.__getitem__, self._names[:-1])
+            self.copies += best, *(tensor.detach().clone() for tensor in theirs), index
 
     def joined(self) -> Batch:
         batch = super().joined()
