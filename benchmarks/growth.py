@@ -1,10 +1,12 @@
 """How time and memory grow with the job, and what an update asks of an accelerator."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 import tracemalloc
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -12,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.harness import race
 from benchmarks.metrics import ERRORS, FOUR, TAGGING, batches, sentences
 from benchmarks.peers import Problem
+from lightmeter import metrics
 from lightmeter.metrics import (
     BinaryAUROC,
     BinaryF1,
@@ -124,6 +127,7 @@ def figures() -> Iterator[Figure]:
         many < 7 * few,
     )
 
+    compileall.compile_dir(Path(metrics.__file__).parent, quiet=1)  # as installing does
     code = "import time, torch; t = time.time(); import lightmeter.metrics; print(time.time() - t)"
     seconds = statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)

@@ -21,7 +21,7 @@ Array: TypeAlias = Any  # numpy.ndarray or torch.Tensor
 NUMPY_ON_CPU = True  # Tests turn this off, to run on the CPU what an accelerator runs.
 NO_FLOAT64_DEVICES = {"mps"}
 HALF_PRECISION = {torch.float16, torch.bfloat16}
-_LARGE = 1 << 16  # From here torch's threads repay their start.
+_LARGE = 1 << 17  # From here torch's threads repay their start.
 _DOT = 10_000  # From here NumPy's BLAS wakes threads of its own, which compete with torch's.
 
 
@@ -172,7 +172,7 @@ def known_finite(array: Array) -> bool:
         return not is_floating(array) or (type(array) is np.float64 and math.isfinite(array))
     if array.dtype.kind != "f":
         return True
-    return math.isfinite(np.vdot(array, array) if array.size < _DOT else as_tensor(array).sum())
+    return math.isfinite(_total(array, array if array.size < _DOT else None))
 
 
 def extremes(array: Array) -> tuple[float, float]:
@@ -200,19 +200,20 @@ def column_sums(values: Array, factor: Array | None = None) -> Array:
     """The sums of `values * factor` down the rows of a matrix; int64 for flags."""
     if type(values) is not np.ndarray:
         return (values if factor is None else values * factor).sum(0)
-    rows, columns = values.shape
-    if columns > 1:
+    if values.shape[1] > 1:
         return _sums_of_several(values, factor)
     if values.dtype.kind == "b":
         return np.int64(np.count_nonzero(values))
-    if rows < _DOT:
+    return _total(values, factor)
+
+
+def _total(values: Array, factor: Array | None) -> Array:
+    if values.size < _DOT:
         return np.add.reduce(values, None) if factor is None else np.vdot(values, factor)
-    column = as_tensor(values.ravel())
-    if factor is None:
-        total = column.sum()
-    else:
-        total = column.dot(column if factor is values else as_tensor(factor.ravel()))
-    return np.float64(total.item())
+    flat = [values.ravel()] if factor is None else [values.ravel(), factor.ravel()]
+    if values.size < _LARGE:
+        return np.einsum("n->" if factor is None else "n,n->", *flat)
+    return np.float64((torch.sum if factor is None else torch.dot)(*map(as_tensor, flat)).item())
 
 
 def _sums_of_several(values: Array, factor: Array | None) -> Array:
@@ -228,8 +229,8 @@ def _sums_of_several(values: Array, factor: Array | None) -> Array:
 
 def row_sums(values: Array, factor: Array) -> Array:
     """The sums of `values * factor` along the rows of a matrix, which are lanes."""
-    if type(values) is np.ndarray and len(values) == 1 and values.size < _DOT:
-        return np.vdot(values, factor)
+    if type(values) is np.ndarray and len(values) == 1:
+        return _total(values, factor)
     return (values * factor).sum(-1)
 
 

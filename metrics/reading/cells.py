@@ -109,6 +109,10 @@ class Cells:
         is_square, values = times is values, arrays.real(self.cleaned(values))
         if times is not None:
             times = values if is_square else arrays.real(self.cleaned(times))
+        return self.total(values, times)
+
+    def total(self, values: Array, times: Array | None = None) -> Array:
+        """`sum`, of floats that are wide already and 0 in dropped cells."""
         if self.weight is None:
             return self._by_lane(values, times)
         return self._by_lane(values if times is None else values * times, self.weight)
@@ -120,25 +124,26 @@ class Cells:
         if values is None and self.weight is None:
             sums = self._count(index, self.lanes * size, self.valid)
         else:
-            weights = self.weight if values is None else self.cleaned(arrays.real(values))
+            weights: Array = self.weight if values is None else self.cleaned(arrays.real(values))
             if values is not None and self.weight is not None:
                 weights = weights * self.weight
-            weights = library(index).broadcast_to(weights, index.shape)
+            if weights.shape != index.shape:
+                weights = library(index).broadcast_to(weights, index.shape)
             sums = arrays.sums_by_index(index, self.lanes * size, weights)
         return sums.reshape(self.lanes, size)
 
     def centred(self, values: Array) -> tuple[Array, Array]:
-        """A pivot per lane, and the values less it: exactly 0 where a lane is constant."""
+        """A pivot per lane, and the values less it: exactly 0 if dropped, or in a constant lane."""
         if self.weight is self.lane is None and arrays.is_on_host(values) and len(values):
             pivot = self._first(values)
             if len(values) > 4096 and self.valid is None:
                 spread = abs(values[:: len(values) // 4] - pivot).max(0)
                 if arrays.known_all(abs(pivot) < 32 * spread):
                     return pivot * 0, values  # Near 0 for their spread: nothing will cancel.
-            return pivot, arrays.on_all_cores(operator.sub, values, pivot)
+            return pivot, self.cleaned(arrays.on_all_cores(operator.sub, values, pivot))
         pivot = ratio(self.sum(values), self.support)
         pivot = pivot + ratio(self.sum(values - self._spread(pivot)), self.support)
-        return pivot, values - self._spread(pivot)
+        return pivot, self.cleaned(values - self._spread(pivot))
 
     @property
     def lane_of_cells(self) -> Array:

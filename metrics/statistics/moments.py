@@ -43,8 +43,8 @@ class Moments(Statistic):
             cells.centred(arrays.real(cells.targets)),
         )
         weight = arrays.real(cells.support)
-        dx, dy = ratio(cells.sum(x), weight), ratio(cells.sum(y), weight)
-        sums = [cells.sum(x, x), cells.sum(y, y), cells.sum(x, y)]
+        dx, dy = ratio(cells.total(x), weight), ratio(cells.total(y), weight)
+        sums = [cells.total(x, x), cells.total(y, y), cells.total(x, y)]
         products = [s - weight * p for s, p in zip(sums, _products(dx, dy), strict=True)]
         return CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)._asdict()
 

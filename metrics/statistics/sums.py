@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.maths import ratio
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics.base import State, Statistic
@@ -69,4 +69,4 @@ class Calibration(Statistic):
 def bin_of(probability: Array, bins: int) -> Array:
     """Which of `bins` equal parts of [0, 1] each value is in. Anything else lands in range too."""
     index = arrays.cast(arrays.real(probability) * bins, "int64")
-    return library(index).clip(index, 0, bins - 1)
+    return index if arrays.known_within(index, 0, bins - 1) else index.clip(0, bins - 1)

@@ -16,7 +16,6 @@ from lightmeter.callbacks import MetricMonitor
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
 TRAIN, VAL = rows(80), rows(80, seed=1)
-STORED = Path(__file__).with_name("version_1.ckpt")
 
 
 class Crash(Exception):
@@ -174,10 +173,12 @@ def three_heads(model, outputs, batch, batch_idx):
     }
 
 
-def test_a_version_1_checkpoint_still_resumes():
-    """The file was saved after 4 batches of this very run. Never write it again."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_still_resumes(version):
+    """Each file was saved after 4 batches of this very run. Never write one again."""
+    stored = Path(__file__).with_name(f"version_{version}.ckpt")
     whole, resumed = trainer(stored_monitor()), trainer(stored_monitor())
     whole.fit(Echo(three_heads), Resumable(TRAIN, 8))
-    resumed.fit(Echo(three_heads), Resumable(TRAIN, 8), ckpt_path=STORED, weights_only=True)
+    resumed.fit(Echo(three_heads), Resumable(TRAIN, 8), ckpt_path=stored, weights_only=True)
     assert len(whole.callback_metrics) == 12
     torch.testing.assert_close(resumed.callback_metrics, whole.callback_metrics)
