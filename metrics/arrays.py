@@ -36,7 +36,7 @@ def uses_numpy(array: Array) -> bool:
 
 
 def is_on_host(array: Array) -> bool:
-    """Whether its values can be read for free."""
+    """Whether it is a NumPy array, whose values can be read for free. A scalar is not one."""
     return type(array) is np.ndarray
 
 
@@ -230,7 +230,7 @@ def _sums_of_several(values: Array, factor: Array | None) -> Array:
 def row_sums(values: Array, factor: Array) -> Array:
     """The sums of `values * factor` along the rows of a matrix, which are lanes."""
     if type(values) is np.ndarray and len(values) == 1:
-        return _total(values, factor)
+        return _total(values, real(factor))
     return (values * factor).sum(-1)
 
 

@@ -99,7 +99,7 @@ class ClassAverage(CategoricalMetric):
         return ratio(row_sums(self.of_counts(totals), totals.labelled), totals.labelled.sum(-1))
 
     def by_class(self, totals: ClassTotals) -> Array:
-        return defined_where(totals.scored > 0, self.of_counts(totals))
+        return defined_where(totals.scored, self.of_counts(totals))
 
 
 @register()
@@ -109,7 +109,7 @@ class CategoricalAccuracy(CategoricalMetric):
     tolerated_fault = "large_labels"  # as hearth documents
 
     def statistic(self) -> Statistic:
-        return LabelMean(self.reader, _is_hit)
+        return LabelMean(self.reader, _is_hit, cellwise=True)
 
 
 @register()
@@ -126,7 +126,7 @@ class TopKAccuracy(CategoricalMetric):
         self._set_count("k", 1)
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _is_in_top, (self.k,))
+        return Mean(self.reader, _is_in_top, (self.k,), cellwise=True)
 
 
 @register()
@@ -134,7 +134,7 @@ class CategoricalBalancedAccuracy(CategoricalMetric):
     """The mean recall of the classes that are present."""
 
     def formula(self, totals: ClassTotals) -> Array:
-        return mean_of_defined(ratio(totals.tp, totals.labelled, math.nan))
+        return mean_of_defined(ratio(totals.hits, totals.labelled, math.nan))
 
 
 @register()
@@ -249,7 +249,7 @@ def _is_in_top(cells: ClassCells, k: int) -> Array:
 
 def _beyond_chance(totals: ClassTotals) -> Array:
     chance = row_sums(totals.labelled, totals.predicted)
-    return totals.tp.sum(-1) * totals.labelled.sum(-1) - chance
+    return totals.hits.sum(-1) * totals.labelled.sum(-1) - chance
 
 
 def _disagreement(first: Array, second: Array) -> Array:

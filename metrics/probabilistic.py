@@ -58,7 +58,7 @@ class BinaryCrossEntropy(BinaryMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _binary_surprise, (self.from_logits,))
+        return Mean(self.reader, _binary_surprise, (self.from_logits,), cellwise=True)
 
 
 @register()
@@ -69,7 +69,7 @@ class BinaryBrierScore(BinaryMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _binary_squared_gap, (self.from_logits,))
+        return Mean(self.reader, _binary_squared_gap, (self.from_logits,), cellwise=True)
 
 
 @register("binary_ece")
@@ -78,7 +78,9 @@ class BinaryCalibrationError(CalibrationError, BinaryMetric):
     """Expected calibration error of the probability of a positive."""
 
     def statistic(self) -> Statistic:
-        return Calibration(self.reader, _binary_forecast, self.from_logits, self.bins)
+        return Calibration(
+            self.reader, _binary_forecast, self.from_logits, self.bins, cellwise=True
+        )
 
 
 @register()
@@ -89,7 +91,7 @@ class CategoricalCrossEntropy(ClassProbabilityMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _surprise, (self.from_logits,))
+        return Mean(self.reader, _surprise, (self.from_logits,), cellwise=True)
 
 
 @register()
@@ -108,7 +110,7 @@ class CategoricalBrierScore(ClassProbabilityMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _squared_distance, (self.from_logits,))
+        return Mean(self.reader, _squared_distance, (self.from_logits,), cellwise=True)
 
 
 @register("categorical_ece")
@@ -117,7 +119,7 @@ class CategoricalCalibrationError(CalibrationError, ClassProbabilityMetric):
     """Expected calibration error of the highest probability."""
 
     def statistic(self) -> Statistic:
-        return Calibration(self.reader, _forecast, self.from_logits, self.bins)
+        return Calibration(self.reader, _forecast, self.from_logits, self.bins, cellwise=True)
 
 
 def _binary_forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:

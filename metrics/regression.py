@@ -82,7 +82,8 @@ class MSE(RegressionMetric):
     bounded: ClassVar[bool] = False
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _squared_error, (self.bounded,), _BOUNDS if self.bounded else ())
+        reads = _BOUNDS if self.bounded else ()
+        return Mean(self.reader, _squared_error, (self.bounded,), reads, cellwise=True)
 
 
 @register()
@@ -92,7 +93,8 @@ class MAE(RegressionMetric):
     bounded: ClassVar[bool] = False
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _absolute_error, (self.bounded,), _BOUNDS if self.bounded else ())
+        reads = _BOUNDS if self.bounded else ()
+        return Mean(self.reader, _absolute_error, (self.bounded,), reads, cellwise=True)
 
 
 @register()
@@ -132,7 +134,7 @@ class MAPE(RegressionMetric):
     """The mean of |error| / |target|, as a fraction. A target of 0 counts as 2.2e-16."""
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _relative_error)
+        return Mean(self.reader, _relative_error, cellwise=True)
 
 
 class Agreement(RegressionMetric):
@@ -204,7 +206,7 @@ class SpearmanCorrCoef(Agreement):
 
 
 def _error(cells: Cells, bounded: bool) -> Array:
-    error = cells.error
+    error = cells.difference
     if bounded and (below := cells.flags("lt_mask")) is not None:
         error = library(error).where(below & (error < 0), 0, error)
     if bounded and (above := cells.flags("gt_mask")) is not None:
@@ -225,7 +227,7 @@ def _relative_error(cells: Cells) -> Array:
     def relative(error: Array, targets: Array) -> Array:
         return abs(error) / abs(targets).clip(sys.float_info.epsilon)
 
-    return arrays.on_all_cores(relative, cells.error, cells.targets)
+    return arrays.on_all_cores(relative, cells.difference, cells.targets)
 
 
 def _explained(residual: Array, total: Array) -> Array:

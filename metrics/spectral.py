@@ -17,8 +17,6 @@ from lightmeter.metrics.statistics import Mean, State, Statistic
 class SpectralMean(Mean):
     """A `Mean` whose option is the threshold. Negative intensities are counted as wrong."""
 
-    reads_rows = True
-
     @property
     def faults(self) -> Mapping[str, str]:
         return {

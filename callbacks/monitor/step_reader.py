@@ -87,11 +87,14 @@ class StepReader:
         if self._is_default and type(outputs) is dict and len(outputs) == 3:
             try:  # Nearly always, tensors under the usual keys. All else is read below.
                 preds, targets = outputs["preds"], outputs["targets"]
-                rows = 0 if self.heads else targets.shape[0]
-                for head in self.heads:
-                    _, own = preds.get(head).shape, targets.get(head).shape[0]
-                    rows = own if own > rows else rows
-                return Step(preds, targets, {}, outputs["loss"], rows)
+                if not self.heads:
+                    return Step(preds, targets, {}, outputs["loss"], targets.shape[0])
+                if type(preds) is dict is type(targets) and len(targets) == len(self.heads):
+                    rows = 0
+                    for head in self.heads:
+                        _, own = preds[head], targets[head].shape[0]
+                        rows = own if own > rows else rows
+                    return Step(preds, targets, {}, outputs["loss"], rows)
             except (AttributeError, LookupError, TypeError):
                 pass
         found = self._find(outputs, batch, hook)

@@ -57,7 +57,7 @@ def _of_decisions(head: Gathered, classes: Sequence[str] | None) -> Iterator[Cha
 
 def _of_classes(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart]:
     sample, pairs = head.find(own.ClassSample), head.find(probes.PAIRS)
-    names = names_for(classes, head.find(shared.ClassCounts).tp.shape[1])
+    names = names_for(classes, head.find(shared.ClassCounts).hits.shape[1])
     weight, labels, sampled = sample["weight"], sample["labels"], _sampling(sample)
     if pairs is None:
         yield from _confused(labels * len(names) + sample["predicted"], weight, names, sampled)

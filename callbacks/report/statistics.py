@@ -32,6 +32,8 @@ class Sample(Statistic):
         default_factory=lambda: np.random.default_rng(0), compare=False, repr=False, kw_only=True
     )
 
+    cellwise = True
+
     @property
     def size(self) -> int:
         """The most rows that it keeps."""
@@ -144,4 +146,5 @@ class ThresholdCosts(Statistic):
 
     def finish(self, state: State) -> Array:
         above = np.pad(state["extra"], [(0, 0), (0, 1)])[:, ::-1].cumsum(1)[:, ::-1]
-        return ratio(state["nobody"][:, None] + above, state["weight"][:, None], np.nan)
+        nobody, weight = (arrays.with_lanes(state[name])[:, None] for name in ("nobody", "weight"))
+        return ratio(nobody + above, weight, np.nan)

@@ -17,9 +17,10 @@ from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.core.metric import Direction, Metric
 from lightmeter.metrics.maths import defined_where, mean_of_defined
 from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.statistics import State
+from lightmeter.metrics.statistics import CoMoments, Counts, State
 
 Class = TypeVar("Class", bound=type)
+_TUPLES = (Counts, CoMoments)  # summaries whose every field is a value per lane
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
@@ -119,18 +120,22 @@ class CellMetric(Metric):
         return Reader(**self.reading)
 
     def evaluate(self, census: State, *summaries: Any) -> Any:
-        support = census["support"]
-        if isinstance(support, np.generic) and support and "nans" not in census:
-            values = self.formula(*summaries)  # of one sound lane
+        support, first = census["support"], summaries[0]
+        if not (isinstance(support, np.generic) and support and "nans" not in census):
+            values = self.by_group(census, *summaries)
+        elif len(summaries) == 1 and type(first) in _TUPLES and isinstance(first[0], np.generic):
+            return self.formula(first)  # of scalars, so there is no lane to pick
+        else:
+            values = self.formula(*map(_with_lanes, summaries))
             if isinstance(values, float):
                 return values
-        else:
-            values = self.by_group(census, *summaries)
+            if arrays.is_on_host(values) and values.ndim:
+                return values[0]
         return arrays.map_arrays(lambda groups: arrays.with_lanes(groups)[0], values)
 
     def by_lane(self, census: State, *summaries: Any) -> Any:
         """The formula's values, NaN in a lane that has no cells or met a NaN prediction."""
-        values = arrays.map_arrays(arrays.with_lanes, self.formula(*summaries))
+        values = arrays.map_arrays(arrays.with_lanes, self.formula(*map(_with_lanes, summaries)))
         defined = None if self.is_count else census["support"] > 0
         if "nans" in census:
             clean = census["nans"] == 0
@@ -175,6 +180,10 @@ class CellMetric(Metric):
                 "Spearman's, cross-entropy, Brier scores and the Soft metrics do."
             )
         return MetricLoss(self)
+
+
+def _with_lanes(summary: Any) -> Any:
+    return summary._make(map(arrays.with_lanes, summary)) if type(summary) in _TUPLES else summary
 
 
 class MetricLoss(torch.nn.Module):

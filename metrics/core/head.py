@@ -37,6 +37,7 @@ class Census(Statistic):
     """What a reader met in its cells: their weight, NaN predictions and wrong values."""
 
     reads_scores = False
+    cellwise = True
 
     @property
     def faults(self) -> Mapping[str, str]:
@@ -62,8 +63,8 @@ class Pass:
         reader = self.reader
         if reader is None or reader.tasks or reader.column_weights:
             return False
-        counts_from_end = getattr(reader, "class_dim", -1) < 0
-        return counts_from_end and not any(each.reads_rows for each in self.statistics.values())
+        has_classes_last = getattr(reader, "class_dim", -1) == -1
+        return has_classes_last and all(each.cellwise for each in self.statistics.values())
 
 
 class Head:

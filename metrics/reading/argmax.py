@@ -72,7 +72,8 @@ def _by_planes(scores: Tensor, axis: int) -> tuple[Array, Array]:
     dtype = torch.promote_types(scores.dtype, torch.float32)
     planes = planes.to(dtype, memory_format=torch.contiguous_format, copy=True)
     best = planes.amax(1, keepdim=True)
-    from_end = planes.eq_(best).mul_(torch.arange(classes - 1, -1, -1, dtype=dtype)[:, None])
+    falling = torch.arange(classes - 1, -1, -1, dtype=dtype, device=planes.device)
+    from_end = planes.eq_(best).mul_(falling[:, None])
     return best.numpy(), (classes - 1 - from_end.amax(1).numpy()).astype(np.int64)
 
 

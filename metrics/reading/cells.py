@@ -39,7 +39,7 @@ class Cells:
         self.weight: Array | None = None  # None: every valid cell counts once
         self.lane: Array | None = None  # None: a cell's lane is its column
         self.census: dict[str, Any] = {}
-        self._error: Array | None = None
+        self._difference: Array | None = None
         self._array = arrays.as_numpy if batch.is_on_host else batch.array
 
     def matrix(self, value: Any) -> Array:
@@ -79,11 +79,11 @@ class Cells:
         return values if self.valid is None else arrays.filled(values, self.valid, fill)
 
     @property
-    def error(self) -> Array:
-        """Inputs less targets. A difference only rounds its last bit, so it is not widened."""
-        if self._error is None:
-            self._error = arrays.on_all_cores(operator.sub, self.inputs, self.targets)
-        return self._error
+    def difference(self) -> Array:
+        """Inputs less targets. It only rounds its last bit, so it is not widened."""
+        if self._difference is None:
+            self._difference = arrays.on_all_cores(operator.sub, self.inputs, self.targets)
+        return self._difference
 
     def weigh(self) -> None:
         """Set `support`, once it is settled which cells count."""

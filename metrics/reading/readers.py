@@ -212,8 +212,11 @@ class ClassReader(Reader):
 
 
 def _known_probabilities(scores: Array) -> bool:
-    is_free = arrays.uses_numpy(scores) and scores.itemsize > 2  # Half precision would be copied.
-    return is_free and arrays.known_within(arrays.as_numpy(scores), 0, 1)
+    """False, unseen, for scores that the look would copy: half precision, or with gaps."""
+    if not arrays.uses_numpy(scores) or scores.itemsize <= 2:
+        return False
+    scores = arrays.as_numpy(scores)
+    return scores.flags.carray and arrays.known_within(scores, 0, 1)
 
 
 def _floating(values: Array) -> Array:

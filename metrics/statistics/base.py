@@ -14,14 +14,14 @@ class Statistic:
     """What to gather from each batch. Metrics that declare equal statistics share one pass.
 
     A state is a dict of arrays, lists of arrays and numbers. Arrays have the lanes (tasks within
-    groups) on their first axis, and are never changed in place. With no `reader`, `from_batch`
-    is given the batch as the caller passed it.
+    groups) on their first axis, or are scalars for a lone lane, and are never changed in place.
+    With no `reader`, `from_batch` is given the batch as the caller passed it.
     """
 
     reader: Reader | None
 
     reads_scores: ClassVar[bool] = True  # False: of classes, it needs only which scores highest.
-    reads_rows: ClassVar[bool] = False  # True: it needs to know which cells share a row.
+    cellwise: ClassVar[bool] = False  # True: it does not matter which cells share a row.
 
     @property
     def keywords(self) -> Collection[str] | None:

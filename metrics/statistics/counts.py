@@ -39,6 +39,8 @@ class BinaryCounts(Statistic):
     threshold: float | tuple[float, ...] | None = 0.5
     from_logits: bool = False
 
+    cellwise = True
+
     def from_batch(self, cells: Cells) -> State:
         positive = cells.targets
         if self.threshold is None:
@@ -61,11 +63,16 @@ class BinaryCounts(Statistic):
 class ClassTotals(NamedTuple):
     """Per lane and class, the outcomes against the rest: `Counts`, worked out only when read."""
 
-    tp: Array
+    hits: Array
     labelled: Array
     predicted: Array
-    scored: Array  # 1 where a class is present or predicted, and not ignored; else 0
+    scored: Array  # present or predicted, and not ignored
     classes: Array  # per lane, how many are scored
+
+    @property
+    def tp(self) -> Array:
+        """True positives."""
+        return self.hits
 
     @property
     def fp(self) -> Array:
@@ -84,7 +91,7 @@ class ClassTotals(NamedTuple):
 
     @property
     def counts(self) -> Counts:
-        """All four."""
+        """The four outcomes, worked out."""
         return Counts(self.tp, self.fp, self.fn, self.tn)
 
 
@@ -98,6 +105,7 @@ class ClassCounts(Statistic):
     reader: ClassReader
 
     reads_scores = False
+    cellwise = True
 
     def from_batch(self, cells: ClassCells) -> State:
         classes = cells.layout.classes
@@ -112,13 +120,14 @@ class ClassCounts(Statistic):
         classes = predicted.shape[1]
         hits = outcomes[:, classes:]
         labelled = outcomes[:, :classes] + hits
-        xp = library(hits)
-        scored = xp.sign(labelled + predicted)
+        scored = labelled + predicted > 0
         for ignored in self.reader.mask_target:
             if 0 <= ignored < classes:
-                scored[:, ignored] = 0
-        predicted = xp.maximum(predicted, hits)  # Weights may have rounded it lower.
-        return ClassTotals(hits, labelled, predicted, scored, arrays.row_sums(scored, scored))
+                scored[:, ignored] = False
+        predicted = library(hits).maximum(predicted, hits)  # Weights may have rounded it lower.
+        return ClassTotals(
+            hits, labelled, predicted, scored, arrays.row_sums(arrays.real(scored), scored)
+        )
 
 
 @dataclass(frozen=True)
@@ -126,6 +135,7 @@ class PairCounts(Statistic):
     """The confusion matrix, as (lanes, true class, predicted class)."""
 
     reads_scores = False
+    cellwise = True
 
     def from_batch(self, cells: ClassCells) -> State:
         classes = cells.layout.classes

@@ -32,6 +32,8 @@ class Moments(Statistic):
 
     transform: str | None = None
 
+    cellwise = True
+
     def from_batch(self, cells: Cells) -> State:
         inputs = arrays.real(cells.inputs)
         if self.transform:

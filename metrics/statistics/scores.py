@@ -70,6 +70,8 @@ class Kept(Statistic):
 class KeptCurve(Kept):
     """Keeps what gives an exact `Curve`."""
 
+    cellwise = True
+
     def scored(self, state: State) -> Scored:
         """All that was kept, as scores of positives and negatives."""
         raise NotImplementedError
@@ -135,6 +137,8 @@ class BinnedScores(Statistic):
     bins: int
     from_logits: bool = False
 
+    cellwise = True
+
     def from_batch(self, cells: Cells) -> State:
         if not isinstance(cells, ClassCells):
             scores = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
@@ -159,6 +163,8 @@ class BinnedScores(Statistic):
 @dataclass(frozen=True)
 class KeptPairs(Kept):
     """Centred products of the ranks of inputs (x) and targets (y): `xx`, `yy` and `xy` per lane."""
+
+    cellwise = True
 
     def columns(self, cells: Cells) -> dict[str, Array]:
         return {"scores": cells.inputs * 1, "targets": cells.cleaned(cells.targets * 1, math.nan)}

@@ -1,7 +1,7 @@
 """Weighted sums of a value per cell."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightmeter.metrics import arrays
@@ -21,6 +21,7 @@ class Mean(Statistic):
     value: Callable[..., Array]
     options: tuple[Any, ...] = ()
     reads: tuple[str, ...] | None = ()
+    cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
 
     @property
     def keywords(self) -> Collection[str] | None:
@@ -32,7 +33,7 @@ class Mean(Statistic):
         return {"total": total, "weight": cells.support}
 
     def finish(self, state: State) -> Array:
-        return ratio(arrays.real(state["total"]), state["weight"])
+        return arrays.with_lanes(ratio(arrays.real(state["total"]), state["weight"]))
 
 
 class LabelMean(Mean):
@@ -51,6 +52,7 @@ class Calibration(Statistic):
     forecast: Callable[..., tuple[Array, Array]]
     from_logits: bool = False
     bins: int = 15
+    cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
 
     def from_batch(self, cells: Cells) -> State:
         confidence, outcome = self.forecast(cells, self.from_logits)

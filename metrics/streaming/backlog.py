@@ -40,7 +40,7 @@ class Backlog:
 
     def __init__(self) -> None:
         self.slots: dict[Hashable, Slot] = {}
-        self.size = 0
+        self.size = 0  # in bytes. It may count a batch that another head then refused.
         self._queues: dict[Hashable, Queue] = {}
 
     def admit(self, batch: Batch, row_axes: int, class_axis: int | None) -> Slot:

@@ -89,3 +89,18 @@ def test_shift_scores_each_position_against_the_next_token():
     (result,) = trainer(monitor(shift=1)).test(Language(), loader((logits, tokens, attended), 4))
     want = truth(logits[:, :-1][attended[:, 1:]], tokens[:, 1:][attended[:, 1:]])
     assert result == approx({"test/accuracy": want["accuracy"], "test/f1": want["f1"]})
+
+
+@pytest.mark.parametrize("mapping", [dict, collections.OrderedDict])
+def test_targets_may_hold_more_than_the_heads(mapping):
+    tokens = rows(60)[1].reshape(10, 6)
+
+    class Language(Echo):
+        def test_step(self, batch, batch_idx):
+            targets = mapping(word=batch[1], ids=torch.arange(len(batch[1])))
+            return {"loss": torch.ones(()), "preds": mapping(word=batch[0]), "targets": targets}
+
+    watch = MetricMonitor(heads={"word": "categorical_accuracy"}, shift=1)
+    logits = torch.eye(3)[tokens.roll(-1, 1)]
+    (result,) = trainer(watch).test(Language(), loader((logits, tokens), 4))
+    assert result["test/word/categorical_accuracy"] == 1

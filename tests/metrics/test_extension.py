@@ -8,10 +8,10 @@ from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy, Multicl
 from torchmetrics.wrappers import ClasswiseWrapper
 
 from lightmeter import metrics as m
-from lightmeter.metrics import MetricRegistry, MetricStack, Running, stack_of
+from lightmeter.metrics import MetricRegistry, MetricStack, Running, arrays, stack_of
 from lightmeter.metrics.core.registry import Registry
 from lightmeter.metrics.maths import ratio
-from lightmeter.metrics.statistics import BinaryCounts
+from lightmeter.metrics.statistics import BinaryCounts, Mean
 from tests.metrics.oracles import assert_same
 
 
@@ -29,6 +29,38 @@ def test_a_formula_gets_masks_weights_and_tasks(backend):
     x, y = tensor([[0.9, 0.9], [0.1, 0.9], [0.9, 0.1]]), tensor([[0, 0], [0, -1], [1, 0]])
     got = FalsePositiveRate(tasks=2)(x, y, sample_weight=tensor([1, 3, 1]))
     assert got == (1 / 4 + 1 / 2) / 2
+
+
+@pytest.mark.parametrize("tasks", [None, 1])
+def test_a_formula_may_give_a_vector(backend, tasks):
+    class Outcomes(FalsePositiveRate):
+        is_count = True
+
+        def formula(self, counts):
+            return arrays.library(counts.tp).stack(list(counts), -1)
+
+    running = Running(Outcomes(tasks=tasks))
+    assert running(tensor([0.9, 0.8, 0.3, 0.6]), tensor([1, 0, 1, 1])).tolist() == [2, 1, 1, 0]
+    restored = running.fresh()
+    restored.load_state_dict(running.state_dict())
+    assert running.average == restored.average == [2, 1, 1, 0]
+
+
+def test_a_users_mean_keeps_its_rows_and_its_formula_gets_lanes():
+    def row_maximum(cells):
+        rows = cells.inputs.reshape(-1, cells.layout.columns)
+        return (rows * 0 + rows.max(1, keepdims=True)).reshape(-1, 1)
+
+    class RowMaximum(m.RegressionMetric):
+        def statistic(self):
+            return Mean(self.reader, row_maximum)
+
+        def formula(self, mean):
+            return mean[:, None].sum(1)
+
+    running = Running(RowMaximum())
+    running.update(tensor([[1.0, 3.0], [2.0, 6.0]]), torch.zeros(2, 2))
+    assert running.average == 4.5
 
 
 def test_a_subclass_with_only_forward_is_a_plain_function():

@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -99,10 +100,29 @@ def test_columns_and_weights_by_row_survive_the_wait(metric):
         assert running.average == pytest.approx(metric(x, y, **extras).item())
 
 
-def test_a_class_axis_counted_from_the_front_survives_the_wait():
-    running = Running(m.CategoricalAccuracy(class_dim=2))
-    running.update(torch.eye(3).expand(2, 3, 3), tensor([[0, 1, 2], [0, 0, 0]]))
-    assert running.average == pytest.approx(4 / 6)
+@pytest.mark.parametrize(("axis", "shape"), [(2, (3, 1, 3)), (-2, (3, 1, 3, 1))])
+def test_a_moved_class_axis_survives_the_wait(axis, shape):
+    running, labels = Running(m.CategoricalAccuracy(class_dim=axis)), tensor([1, 2, 0])
+    running.update(torch.eye(3)[labels].reshape(shape), labels[:, None])
+    assert running.average == 1
+
+
+@pytest.mark.parametrize("metric", [m.Perplexity(), m.CategoricalF1()], ids=repr)
+def test_a_large_batch_with_gaps_is_not_copied(metric):
+    scores, labels = torch.rand(8, 257, 2000)[:, :-1], torch.zeros(8, 256, dtype=torch.long)
+    tracemalloc.start()
+    Running(metric).update(scores, labels)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < scores.nbytes / 1.9
+
+
+@pytest.mark.parametrize("classes", [10, 3000])
+def test_the_default_device_does_not_matter(classes):
+    labels = torch.arange(3_000_000 // classes) % classes
+    scores = torch.eye(classes)[labels]
+    with torch.device("meta"):
+        assert m.CategoricalAccuracy()(scores, labels) == 1
 
 
 def test_classes_on_the_first_axis_are_not_joined_as_rows():
