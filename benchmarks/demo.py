@@ -27,5 +27,5 @@ def demo(*overrides: str) -> None:
 
 def added_seconds() -> tuple[float, float]:
     """The whole command with the monitor alone, and what everything else adds to it."""
-    times = race({"plain": lambda: demo(*MONITOR_ONLY), "everything": demo}, rounds=3)
+    times = race({"plain": lambda: demo(*MONITOR_ONLY), "everything": demo}, rounds=2)
     return times["plain"], times["everything"] - times["plain"]

@@ -88,7 +88,7 @@ def _launches(metric: Any, data: list[Any], finish: Callable[[], object]) -> flo
 def figures() -> Iterator[Figure]:
     for name, size in {
         "steps": 10_000,
-        "rows": 400_000,
+        "rows": 4_000_000,  # Fewer would fit in the cache, and ten times as many not.
         "classes": 20_000,
         "heads": 20,
         "tasks": 500,

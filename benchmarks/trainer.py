@@ -1,16 +1,19 @@
 """The time that measuring and logging add to a training step, in a real Trainer.
 
-It is small beside a shared machine's noise. So runs are interleaved, and each one's step time is
-divided by that of some fixed arithmetic in the same steps before the bare loop's is subtracted.
+It is small beside a shared machine's noise. So the Trainers take turns of a few dozen steps, and a
+turn's time is divided by that of some fixed arithmetic in it before the bare loop's is subtracted.
 The forward pass would be no fair reference: it slows down when logging empties the caches.
 """
 
 import importlib.util
+import queue
+import random
 import statistics
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from lightning.pytorch import LightningModule, Trainer, loggers
@@ -23,22 +26,44 @@ from benchmarks.metrics import FOUR
 from benchmarks.peers import Problem
 from lightmeter.callbacks import MetricMonitor
 
-ROUNDS = 7
+ROUNDS = 60
+WARM_STEPS = 5  # untimed, at the start of each turn
 HEADS = {"digit": Problem("multiclass", FOUR, 10), "odd": Problem("binary", FOUR)}
 
 
-class TwoHeads(LightningModule):
-    """`measure(model, loss, preds, targets)` gives what a step returns."""
+class Turn(NamedTuple):
+    """The seconds that some steps took, and the part of them spent on the reference."""
 
-    def __init__(self, measure: Callable[..., Any]) -> None:
+    seconds: float
+    reference: float
+    steps: int
+
+
+class TwoHeads(LightningModule):
+    """`measure(model, loss, preds, targets)` gives what a step returns.
+
+    It trains `steps` timed steps whenever it gets a `go`, and puts what they took in `turns`.
+    """
+
+    def __init__(self, measure: Callable[..., Any], steps: int) -> None:
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 11))
-        self.measure = measure
-        self.began = self.ended = self.reference = 0.0
+        self.measure, self.steps = measure, steps
+        self.go, self.turns = threading.Semaphore(0), queue.SimpleQueue()
+        self.began = self.reference = 0.0
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        position = batch_idx % (WARM_STEPS + self.steps)
+        if position == 0:
+            wait()
+            self.turns.put(Turn(time.perf_counter() - self.began, self.reference, self.steps))
+            self.go.acquire()
+        elif position == WARM_STEPS:
+            wait()
+            self.began, self.reference = time.perf_counter(), 0.0
 
     def training_step(self, batch: Any, batch_idx: int) -> Any:
         start = time.perf_counter()
-        self.began = self.began or start
         sum(range(5000))
         self.reference += time.perf_counter() - start
         pixels, digit, odd = batch
@@ -47,10 +72,6 @@ class TwoHeads(LightningModule):
         loss = functional.cross_entropy(preds["digit"], digit)
         loss = loss + functional.binary_cross_entropy(preds["odd"], odd.float())
         return self.measure(self, loss, preds, {"digit": digit, "odd": odd})
-
-    def on_train_end(self) -> None:
-        wait()
-        self.ended = time.perf_counter()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), 0.01)
@@ -103,9 +124,9 @@ def trackers(folder: str, ours: bool) -> list[Any]:
     return [mlflow(tracking_uri=f"sqlite:///{folder}/mlflow.db", save_dir=folder), board(folder)]
 
 
-def run(measure: Callable[..., Any], every: int, steps: int, folder: str) -> tuple[float, float]:
-    """A step's time in units of the reference, and that unit in seconds."""
-    device, model, callbacks = harness.DEVICE, TwoHeads(measure), []
+def fit(model: TwoHeads, every: int, folder: str) -> None:
+    """Train for all of the model's turns, logging at `every`th step."""
+    device, measure, callbacks = harness.DEVICE, model.measure, []
     if measure is returned:
         callbacks = [MetricMonitor(heads={head: problem.ours() for head, problem in HEADS.items()})]
     elif measure is not bare:
@@ -127,30 +148,54 @@ def run(measure: Callable[..., Any], every: int, steps: int, folder: str) -> tup
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(model, torch.utils.data.DataLoader([batch] * steps, None, collate_fn=lambda b: b))
-    return (model.ended - model.began) / model.reference, model.reference / steps
+    data = [batch] * (ROUNDS * (WARM_STEPS + model.steps) + 1)
+    trainer.fit(model, torch.utils.data.DataLoader(data, None, collate_fn=lambda b: b))
+
+
+def take_turns(runs: Mapping[str, tuple[Callable[..., Any], int, int]]) -> list[dict[str, Turn]]:
+    """Each round's turns. Every Trainer has a thread and a store, and only one runs at a time."""
+    models = {name: TwoHeads(measure, steps) for name, (measure, _, steps) in runs.items()}
+
+    def turn(model: TwoHeads) -> Turn:
+        model.go.release()
+        return model.turns.get(timeout=120)
+
+    with tempfile.TemporaryDirectory() as root:
+        threads = {}
+        for name, model in models.items():
+            arguments = model, runs[name][1], tempfile.mkdtemp(dir=root)
+            threads[name] = threading.Thread(target=fit, args=arguments, daemon=True)
+            threads[name].start()
+            model.turns.get(timeout=120)  # It has come to its first batch.
+        dealer = random.Random(0)  # A turn is slower after a heavy one, so the order changes.
+        orders = (dealer.sample(list(models), len(models)) for _ in range(ROUNDS))
+        rounds = [{name: turn(models[name]) for name in order} for order in orders]
+        for name, model in models.items():
+            model.go.release()
+            threads[name].join()
+    return rounds
 
 
 def comparisons() -> Iterator[Comparison]:
-    runs = {
-        "bare": (bare, 50, 1500),
-        "ours": (returned, 50, 1500),
-        "tuned": (hand_tuned, 50, 500),
-        "usual": (as_usual, 50, 200),
-        "ours, every step": (returned, 1, 500),
-        "tuned, every step": (hand_tuned, 1, 50),
+    runs = {  # how it measures, the steps between logging points, and the steps in a turn
+        "bare": (bare, 50, 50),
+        "ours": (returned, 50, 50),
+        "tuned": (hand_tuned, 50, 50),
+        "ours, every step": (returned, 1, 20),
+        "tuned, every step": (hand_tuned, 1, 5),
+        "usual": (as_usual, 50, 50),
     }
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # The model gains nothing from more, and the sender needs a core.
-    with tempfile.TemporaryDirectory() as folder:
-        rounds = [
-            {name: run(*how, folder) for name, how in runs.items()} for _ in range(ROUNDS + 1)
-        ][1:]
+    rounds = take_turns(runs)[5:]  # Until then, our sender is starting.
     torch.set_num_threads(threads)
-    unit = statistics.median(each["bare"][1] for each in rounds)
+    unit = statistics.median(each["bare"].reference / each["bare"].steps for each in rounds)
 
     def added(name: str) -> float:
-        return statistics.median(each[name][0] - each["bare"][0] for each in rounds) * unit
+        pairs = ((each[name], each["bare"]) for each in rounds)
+        return unit * statistics.median(
+            own.seconds / own.reference - plain.seconds / plain.reference for own, plain in pairs
+        )
 
     for workload, ours, peer, target in [
         ("a step: hand-tuned, logging every 50", "ours", "tuned", 10),
