@@ -10,9 +10,7 @@ from lightmeter.metrics import arrays
 from lightmeter.metrics.arrays import Array
 
 _BLOCK = 256
-_FEW_CLASSES = 24
 _SCORES_AT_ONCE = 1 << 21  # A search may copy its scores, so it is given a part at a time.
-_SCORES_FOR_THREADS = 1 << 17
 
 
 def best_class(scores: Array, axis: int) -> tuple[Array, Array]:
@@ -24,15 +22,13 @@ def best_class(scores: Array, axis: int) -> tuple[Array, Array]:
             return _by_blocks(arrays.as_tensor(scores).detach())
         if size > max(_SCORES_AT_ONCE, classes):
             return _in_parts(arrays.as_tensor(scores), axis)
-        has_planes = arrays.is_floating(scores) and classes <= (
-            _FEW_CLASSES if is_last else size // 256
-        )
-        if size >= _SCORES_FOR_THREADS and has_planes:
-            return _by_planes(arrays.as_tensor(scores).detach(), axis)
-        if is_last:
-            rows = arrays.as_numpy(scores).reshape(-1, classes)
-            is_tall = len(rows) >= 512 and classes <= _FEW_CLASSES
-            return _by_columns(rows) if is_tall else _by_rows(rows)
+        if not is_last and isinstance(scores, Tensor) and scores.stride(axis) == 1:
+            return best_class(scores.movedim(axis, -1), len(shape) - 1)  # as in channels_last
+        is_tall = size >= 512 * classes
+        if is_tall and classes <= (16 if is_last else 255):
+            return _by_planes(arrays.as_numpy(scores), axis)
+        if is_last and (classes >= 32 or not is_tall):
+            return _by_rows(arrays.as_numpy(scores).reshape(-1, classes))
     return tuple(arrays.as_tensor(scores).detach().max(axis))  # type: ignore[return-value]
 
 
@@ -52,29 +48,17 @@ def _by_rows(rows: Array) -> tuple[Array, Array]:
     return rows.take(index + np.arange(0, rows.size, rows.shape[1])), index
 
 
-def _by_columns(rows: Array) -> tuple[Array, Array]:
-    """Few classes: arithmetic on a whole class at a time beats a search in every row."""
-    columns, last = rows.T.copy(), rows.shape[1] - 1
-    best = np.maximum.reduce(columns)
-    from_end = (columns == best).view(np.uint8)
-    from_end *= np.arange(last, -1, -1, dtype=np.uint8)[:, None]
-    return best, (last - np.maximum.reduce(from_end)).astype(np.int64)
-
-
-def _by_planes(scores: Tensor, axis: int) -> tuple[Array, Array]:
-    """The same on all cores, for any axis. torch is quick at it only while it stays in floats."""
-    classes, before = scores.shape[axis], math.prod(scores.shape[:axis])
-    if axis == scores.ndim - 1:  # In strips, which a core can transpose within its cache.
-        strips = math.gcd(before, 1 << (before >> 11).bit_length())
-        planes = scores.reshape(strips, -1, classes).mT
+def _by_planes(scores: Array, axis: int) -> tuple[Array, Array]:
+    """Few classes: byte arithmetic on a plane per class beats a search in every cell."""
+    classes = scores.shape[axis]
+    if axis == scores.ndim - 1:
+        planes = scores.reshape(-1, classes).T.copy()[None]
     else:
-        planes = scores.reshape(before, classes, -1)
-    dtype = torch.promote_types(scores.dtype, torch.float32)
-    planes = planes.to(dtype, memory_format=torch.contiguous_format, copy=True)
-    best = planes.amax(1, keepdim=True)
-    falling = torch.arange(classes - 1, -1, -1, dtype=dtype, device=planes.device)
-    from_end = planes.eq_(best).mul_(falling[:, None])
-    return best.numpy(), (classes - 1 - from_end.amax(1).numpy()).astype(np.int64)
+        planes = scores.reshape(math.prod(scores.shape[:axis]), classes, -1)
+    best = np.maximum.reduce(planes, 1, keepdims=True)
+    from_end = (planes == best).view(np.uint8)
+    from_end *= np.arange(classes, dtype=np.uint8)[::-1, None]
+    return best, (classes - 1 - np.maximum.reduce(from_end, 1)).astype(np.int64)
 
 
 def _by_blocks(scores: Tensor) -> tuple[Array, Array]:
