@@ -21,7 +21,7 @@ Path: TypeAlias = tuple[str, ...]
 Arguments: TypeAlias = tuple[Any, Any, dict[str, Any]]  # inputs, targets and keywords
 States: TypeAlias = dict[str, State]  # by the stored name of a statistic
 
-_CELLS_AT_ONCE = 1 << 20  # On the CPU, to bound temporaries; a quarter if cells have classes.
+_CELLS_AT_ONCE = 1 << 19  # On the CPU, so temporaries stay in the cache; half if with classes.
 
 
 class Member(NamedTuple):
@@ -184,7 +184,7 @@ class Head:
         """The states of the other statistics, for tensors that passed `check`."""
         if not divisible or not batch.inputs.is_cpu:
             return _run(batch, self.deferrable)
-        size = min(batch.inputs.numel(), 4 * batch.targets.numel())
+        size = min(batch.inputs.numel(), 2 * batch.targets.numel())
         if size <= _CELLS_AT_ONCE:
             return _run(batch, self.deferrable)
         states: States = {}
