@@ -195,8 +195,7 @@ class MetricMonitor(LightCallback):
                 self._training.log_window(trainer)
             if is_last:
                 self._close_training(trainer, steps.logger_step(trainer), is_over=True)
-        if self.gauge.reader.taps:
-            self.gauge.reader.forget()
+        self.gauge.reader.forget()
 
     def _after_first_batch(self, trainer: Trainer) -> None:
         self._is_starting = False

@@ -195,7 +195,7 @@ class BaseMetric(BinaryMetric):
         return arrays.to_host(defined_where(defined, rates))
 
     def _per_task(self, lanes: Array) -> Any:
-        return lanes if self.task_names else float(lanes.item())
+        return lanes if self.task_names else float(lanes[0])
 
     def _shown_options(self) -> str:
         changed = (o for o in READING_OPTIONS if getattr(self, o) != getattr(BinaryMetric, o))

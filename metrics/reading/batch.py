@@ -37,14 +37,9 @@ class Batch:
         }
         return Batch(inputs, _numeric("targets", self.targets), extras, self.differentiable)
 
-    @property
-    def is_on_host(self) -> bool:
-        """Whether it is read with NumPy."""
-        return not self.differentiable and arrays.uses_numpy(self.inputs)
-
     def array(self, value: Any) -> Array:
         """A value as an array on the inputs' device."""
-        if self.is_on_host:
+        if not self.differentiable and arrays.uses_numpy(self.inputs):
             return arrays.as_numpy(value)
         tensor = arrays.as_tensor(value, self.inputs.device)
         return arrays.at_least_float32(tensor) if self.differentiable else arrays.as_array(tensor)

@@ -40,17 +40,16 @@ class Cells:
         self.lane: Array | None = None  # None: a cell's lane is its column
         self.census: dict[str, Any] = {}
         self._difference: Array | None = None
-        self._array = arrays.as_numpy if batch.is_on_host else batch.array
 
     def matrix(self, value: Any) -> Array:
         """A value per cell, in the layout of the cells."""
-        return self._array(value).reshape(-1, self.tasks)
+        return self.batch.array(value).reshape(-1, self.tasks)
 
     def extra(self, name: str) -> Array | None:
         """A keyword given as a number, per row or per cell, as a value per cell."""
         if (value := self.batch.extras.get(name)) is None:
             return None
-        array, shape = self._array(value), self.layout.shape
+        array, shape = self.batch.array(value), self.layout.shape
         array = array.reshape(aligned(name, array.shape, shape))
         if array.shape != shape:
             array = library(array).broadcast_to(array, shape)
@@ -100,7 +99,7 @@ class Cells:
             return self._by_lane(arrays.real(flags), self.weight)
         if self.lane is not None:
             return self._count(self.lane, self.lanes, self.among_valid(flags))
-        return arrays.column_sums(flags if self.valid is None else flags & self.valid)
+        return arrays.column_sums(self.among_valid(flags))
 
     def sum(self, values: Array, times: Array | None = None) -> Array:
         """The weighted sum of `values * times` in each lane. Flags are counted."""

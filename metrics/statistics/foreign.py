@@ -209,8 +209,7 @@ class TorchMetricState(Foreign):
 def count_rows(targets: Any) -> int:
     """The length of the first axis; of the first entry for a mapping."""
     if (shape := getattr(targets, "shape", None)) is not None:
-        rows: int = shape[0] if shape else 1
-        return rows
+        return int(shape[0]) if shape else 1
     return (
         count_rows(next(iter(targets.values()))) if isinstance(targets, Mapping) else len(targets)
     )

@@ -50,8 +50,7 @@ class Running:
         **extras: Any,
     ) -> None:
         """Take in a batch, without waiting for its device. A wrong shape raises at once."""
-        if extras or not (mask is sample_weight is lt_mask is gt_mask is None):
-            extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
+        extras = self.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         staged = []
         for accumulator in self._accumulators:
             staged.append(accumulator.stage(inputs, targets, extras))

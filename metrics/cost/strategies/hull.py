@@ -73,10 +73,9 @@ def hulls_of(curve: Curve) -> list[Hull]:
 
 def _hulls(curve: Curve) -> Iterator[Hull]:
     steps = [curve.tp, curve.fp, curve.step_tp, curve.step_fp]
-    parts: Array = [curve.lane, curve.positives, curve.negatives, steps]
-    if not arrays.is_on_host(curve.tp):
-        parts = arrays.to_host(parts)
-    lane, positives, negatives, steps = parts
+    lane, positives, negatives, steps = arrays.to_host(
+        [curve.lane, curve.positives, curve.negatives, steps]
+    )
     bounds = [0, len(steps[0])] if lane is None else lane.searchsorted(range(len(positives) + 1))
     for at, (start, end) in enumerate(pairwise(bounds)):
         yield Hull([column[start:end] for column in steps], positives[at], negatives[at])

@@ -76,9 +76,7 @@ class MaxProfit(Strategy):
         """Each lane's scenarios; None where it has no rows, or a parameter is not finite."""
         means = arrays.to_host(means) if isinstance(curve.tp, Tensor) else means
         for lane, hull in enumerate(hulls_of(curve)):
-            values = {
-                name: float(mean[lane] if mean.ndim else mean) for name, mean in means.items()
-            }
+            values = {name: float(arrays.with_lanes(mean)[lane]) for name, mean in means.items()}
             is_defined = hull.weight > 0 and math.isfinite(sum(values.values()))
             yield self._of_lane(hull, pricing, values) if is_defined else None
 
