@@ -39,7 +39,7 @@ class Evaluation:
             Bootstrap(empty.metrics.fn, rank=trainer.global_rank) for _ in self.loaders if level
         ]
         self._in_order = list(self.loaders.values())
-        self._is_first_batch = True
+        self._doubts: list[tuple[Any, str]] | None = None  # about the first batch
         self._is_shared = trainer.world_size > 1
         self._is_one_stream = len(self.loaders) == 1
 
@@ -52,9 +52,8 @@ class Evaluation:
             return
         step = self.gauge.read(self.stage, outputs, batch)
         self.meters[loader or 0].update(step)
-        if self._is_first_batch:
-            self._is_first_batch = False
-            self.gauge.warn_of_probabilities(step)
+        if self._doubts is None:
+            self._doubts = list(self.gauge.doubts(step))
         if self._bootstraps and step.preds is not None and step.targets is not None:
             self._bootstraps[loader or 0].update(step.preds, step.targets, **step.extras)
 
@@ -64,6 +63,9 @@ class Evaluation:
     def close(self, trainer: Trainer, ranks: Ranks, had_results: bool) -> list[Results]:
         """The results of all ranks. A sanity check has none, but its wrong values raise."""
         meters = ranks.gather(self.meters)
+        for applies, message in self._doubts or ():
+            if applies:
+                warnings.warn(message, stacklevel=1)
         if not had_results and all(meter.is_empty for meter in meters):
             if not trainer.sanity_checking:
                 raise self.gauge.nothing_returned(self.stage)

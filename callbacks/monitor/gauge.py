@@ -1,7 +1,6 @@
 """What a monitor measures, and what it calls the values."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,17 +71,16 @@ class Gauge:
         stem = f"{self.prefix}{stage}/" + ("" if loader is None else f"{loader}/")
         return keys.epoch_results(meter, stage, stem, self.classes, intervals or {})
 
-    def warn_of_probabilities(self, step: Step) -> None:
-        """Point out scores that are declared as logits, but look like probabilities."""
+    def doubts(self, step: Step) -> Iterator[tuple[Any, str]]:
+        """Per head of logits, a warning, and on its device whether they look like probabilities."""
         for head in self.empty.metrics.plan.heads:
             metrics = [m.metric for m in head.members if getattr(m.metric, "from_logits", False)]
-            own = head.select(step.preds, step.targets, {}) if metrics else None
-            if own and _look_like_probabilities(own[0], getattr(metrics[0], "class_dim", None)):
-                warnings.warn(
+            if metrics and (own := head.select(step.preds, step.targets, {})):
+                yield (
+                    _look_like_probabilities(own[0], getattr(metrics[0], "class_dim", None)),
                     f"{head.prefix}The scores look like probabilities, but are read as logits. "
                     "If so, the values are wrong: return the logits, or set from_logits=False "
                     "(in a preset, callbacks.metrics.options.from_logits=false).",
-                    stacklevel=1,
                 )
 
     def nothing_returned(self, stage: str) -> ValueError:
@@ -112,19 +110,15 @@ class Gauge:
         return None
 
 
-def _look_like_probabilities(preds: Any, class_dim: int | None) -> bool:
+def _look_like_probabilities(preds: Any, class_dim: int | None) -> Any:
     scores = arrays.as_tensor(preds).detach()
     if scores.numel() < 8 or not scores.is_floating_point():
         return False
-    low, high = (each.item() for each in scores.aminmax())
-    if low < 0 or high > 1:
-        return False
-    # An untrained model's logits may all be small, but then they are close together too.
-    return (
-        high - low > 0.3
-        if class_dim is None
-        else bool(((scores.sum(class_dim) - 1).abs() < 0.02).all())
-    )
+    low, high = scores.aminmax()
+    within = (low >= 0) & (high <= 1)
+    if class_dim is None:  # An untrained model's logits may all be small, but then close together.
+        return within & (high - low > 0.3)
+    return within & ((scores.sum(class_dim) - 1).abs() < 0.02).all()
 
 
 HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}

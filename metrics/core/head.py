@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from torch import Tensor
-
 from lightmeter.metrics import arrays
 from lightmeter.metrics.reading.batch import Batch, signature
 from lightmeter.metrics.reading.readers import FAULTS, Reader
@@ -212,7 +210,7 @@ class Head:
     def raise_faults(self, states: States, tolerated: str | None = None) -> None:
         """Raise `ValueError` if a wrong value was counted. This reads the counts."""
         for count, explanation in self.faults(states, tolerated):
-            if not (isinstance(count, Tensor) and count.is_meta) and count:
+            if count:
                 raise ValueError(f"{self.prefix}{int(count)} {explanation}")
 
     @cached_property

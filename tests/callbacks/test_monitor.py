@@ -20,21 +20,6 @@ from tests.callbacks.toys import Echo, loader, logged, monitor, rows, trainer, t
 TRAIN, VAL = rows(50), rows(21, seed=1)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_is_not_waited_for_between_logging_points():
-    class Strict(MetricMonitor):
-        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-            torch.cuda.set_sync_debug_mode("error" if batch_idx < 5 else "default")
-            try:
-                super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-
-    run = trainer(Strict(kind="multiclass"), accelerator="cuda", devices=1, log_every_n_steps=6)
-    run.fit(Echo(), loader(TRAIN))
-    assert logged(run.logger, "train") == approx(truth(*TRAIN))
-
-
 @pytest.mark.parametrize("in_numpy", [True, False])
 def test_step_and_epoch_values_line_up_with_self_log(in_numpy, monkeypatch):
     monkeypatch.setattr(m.arrays, "NUMPY_ON_CPU", in_numpy)

@@ -166,11 +166,6 @@ def test_a_wrong_value_raises_by_the_next_read(backend, metric, inputs, targets,
     assert running.average == 0.0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_direct_call_on_cuda_gives_nan_for_a_wrong_value():
-    assert m.BinaryF1()(tensor([1.5], device="cuda"), tensor([1], device="cuda")).isnan()
-
-
 def test_options_as_people_type_them():
     metric = m.CategoricalF1(eps="1e-3", average="Macro", mask_target=np.array([-1, -100]))
     assert repr(metric) == "CategoricalF1(eps=0.001, dim=0, mask_target=(-1, -100))"

@@ -168,47 +168,6 @@ def test_a_host_state_goes_on_in_tensors(cls, monkeypatch):
     assert_same(running.compute(), wants[1])
 
 
-def accelerator_call(cls, device):
-    """A metric with every option that touches the device, and a batch for it."""
-    shape = (16,) if is_spectral(cls) else (16, 2)
-    metric = build(cls) if is_spectral(cls) else build(cls, tasks=2, task_weights=[1, 3])
-    x, y = sample(cls, shape)
-    extras = {"mask": torch.arange(16) % 5 > 0, "sample_weight": torch.arange(16.0)}
-    return metric, x.to(device), y.to(device), {k: v.to(device) for k, v in extras.items()}
-
-
-def test_nothing_is_read_from_the_device(cls):
-    """A `meta` tensor has no values, so any read raises."""
-    metric, x, y, extras = accelerator_call(cls, "meta")
-    running = Running(metric, groups=2)
-    groups = torch.zeros(16, dtype=torch.long, device="meta")
-    for keywords in (extras, extras, {}):
-        running.update(x, y, groups=groups, **keywords)
-    devices = set()
-    results = [running.state_dict(), running.compute(), metric(x, y, **extras)]
-    arrays.map_arrays(lambda tensor: devices.add(tensor.device.type), results)
-    assert devices == {"meta"}
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_cuda_never_waits_and_agrees_with_the_cpu(cls, deterministic):
-    metric, x, y, extras = accelerator_call(cls, "cuda")
-    running = Running(metric)
-    torch.use_deterministic_algorithms(deterministic)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        running.update(x, y, **extras)
-        running.state_dict()  # folds
-        direct = metric(x, y, **extras)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-        torch.use_deterministic_algorithms(False)
-    metric, x, y, extras = accelerator_call(cls, "cpu")
-    assert_same(direct, metric(x, y, **extras))
-    assert_same(running.average, metric(x, y, **extras))
-
-
 def test_without_float64_it_is_within_a_part_in_ten_thousand(cls, monkeypatch):
     x, y = sample(cls, (4000,))
     weight = torch.arange(4000) % 3

@@ -215,13 +215,6 @@ def test_state_from_a_later_release_and_other_metrics_are_refused():
         Running(m.MSE()).merge(Running(m.MAE()))
 
 
-def test_to_moves_the_state_and_returns_the_wrapper():
-    running = Running(m.MSE())
-    running.update(torch.ones(2), torch.zeros(2))
-    assert running.to("meta") is running
-    assert running.compute().is_meta
-
-
 def test_tensor_dict():
     values = TensorDict(a=tensor([1.0, 2.0]), b=TensorDict(c=tensor([3.0, 6.0])))
     assert values[1].item() == {"a": 2, "b": {"c": 6}}

@@ -1,0 +1,165 @@
+"""Every registered metric, held to CUDA's rules and to the values of the CPU."""
+
+import io
+import math
+
+import pytest
+import torch
+
+from lightmeter import metrics as m
+from lightmeter.metrics import Bootstrap, Running, cost
+from lightmeter.metrics.cost.strategies.empirical import Empirical
+from tests.metrics.catalogue import REGISTERED, Case, cases
+from tests.metrics.oracles import assert_same, numbers
+
+every_metric = pytest.mark.parametrize("cls", REGISTERED, ids=lambda cls: cls.__name__)
+LARGE = 300_000  # too many rows to be put aside
+
+
+def on(device, batch):
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def plain(batch):
+    return {k: v for k, v in batch.items() if k not in ("mask", "sample_weight")}
+
+
+def parts(running):
+    score = running.scores()[()]
+    found = score.value, score.support, score.by_class, score.by_task or [], score.by_group or []
+    return dict(enumerate(found))
+
+
+def reads_on_the_host(metric):
+    return isinstance(getattr(metric, "strategy", None), cost.MaxProfit | Empirical)
+
+
+@every_metric
+def test_updates_never_wait_and_give_the_values_of_the_cpu(gpu, deterministic, cls):
+    for case in cases(cls):
+        batches = [case.batch(16), plain(case.batch(9, 1)), case.batch(16, 2, torch.bfloat16)]
+        for batch in batches:
+            batch["groups"] = torch.arange(len(batch["targets"])) % 3 - 1
+        there, here = Running(case.metric(), groups=2), Running(case.metric(), groups=2)
+        for batch in batches:
+            here.update(**batch)
+            moved = on(gpu.device, batch)
+            with gpu.never_waiting():
+                there.update(**moved)
+                there.state_dict()  # which reduces what was put aside
+        assert_same(parts(there), parts(here))
+        assert_same(there.compute(), here.compute())
+
+
+@every_metric
+def test_a_direct_call_never_waits_and_stays_on_the_device(gpu, deterministic, cls):
+    for case in cases(cls):
+        stack, batch = m.MetricStack(it=case.metric()), case.batch(16)
+        moved = on(gpu.device, batch)
+        gpu.allow_waiting(reads_on_the_host(stack.it))
+        result = stack(**moved)
+        gpu.allow_waiting(True)
+        assert result.sum().device == gpu.device
+        assert_same(result, stack(**batch))
+
+
+@every_metric
+def test_a_state_moves_between_devices(gpu, cls):
+    case = Case(cls, {})
+    first, second, whole = case.batch(16), case.batch(16, 1), Running(case.metric())
+    whole.update(**first)
+    whole.update(**second)
+    for start, end in ((gpu.device, "cpu"), ("cpu", gpu.device)):
+        before, after, file = whole.fresh(), whole.fresh(), io.BytesIO()
+        before.update(**on(start, first))
+        after.load_state_dict(before.state_dict())
+        after.update(**on(end, second))
+        assert_same(after.average, whole.average)
+        torch.save(before.to("cpu").state_dict(), file)
+        assert b"cuda" not in file.getvalue()
+        assert before.to(gpu.device) is before
+        assert m.TensorDict(it=before.compute()).sum().device == gpu.device
+        other = whole.fresh()
+        other.update(**on(end, second))
+        assert_same(other.merge(before).average, whole.average)
+
+
+@every_metric
+def test_a_loss_never_waits_and_has_the_gradient_of_the_cpu(gpu, deterministic, cls):
+    case = Case(cls, {})
+    try:
+        loss = case.metric().as_loss()
+    except TypeError as error:
+        assert "no gradient" in str(error)
+        return
+    found = []
+    for device in ("cpu", gpu.device):
+        batch = on(device, case.batch(16))
+        gpu.allow_waiting(reads_on_the_host(case.metric()))
+        value = loss(**batch | {"inputs": batch["inputs"].requires_grad_()})
+        (gradient,) = torch.autograd.grad(value, batch["inputs"])
+        gpu.allow_waiting(True)
+        found.append({"value": value.detach(), "gradient": gradient})
+    assert_same(*found)
+
+
+@every_metric
+def test_intervals_never_wait_and_are_those_of_the_cpu(gpu, cls, monkeypatch):
+    monkeypatch.setattr("lightmeter.metrics.streaming.bootstrap.REPLICATES", 20)
+    case, found = Case(cls, {}), []
+    for device in ("cpu", gpu.device):
+        bootstrap, batch = Bootstrap(case.metric()), on(device, case.batch(40))
+        with gpu.never_waiting():
+            bootstrap.update(**batch)
+            bootstrap.update(**batch)
+            bootstrap.running.state_dict()
+        found.append(bootstrap.intervals() or [])
+    assert_same(*found)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+@every_metric
+def test_large_batches_give_the_values_of_the_cpu(gpu, deterministic, cls, weighted):
+    """Under autocast and TF32, which must not matter. Deterministic mode repeats every bit."""
+    for case in Case(cls, {}), list(cases(cls))[-1]:
+        batch = case.batch(LARGE) if weighted else plain(case.batch(LARGE))
+        here, moved, found = Running(case.metric()), on(gpu.device, batch), []
+        here.update(**batch)
+        for _ in range(2):
+            there = here.fresh()
+            torch.set_float32_matmul_precision("medium")
+            with torch.autocast("cuda", torch.bfloat16):
+                with gpu.never_waiting():
+                    there.update(**moved)
+                found.append(numbers(there.average))
+                assert_same(there.compute(), here.average)
+            torch.set_float32_matmul_precision("highest")
+        assert_same(found[0], here.average, tolerance=1e-6)
+        assert not deterministic or found[0].tobytes() == found[1].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("metric", "inputs", "targets", "message"),
+    [
+        (m.BinaryF1(), [1.5], [1], "outside"),
+        (m.BinaryAUROC(bins=4), [1e30], [1], "outside"),
+        (m.CategoricalF1(), [[0.0, 1.0]], [7], "past the last class"),
+        (m.Perplexity(), [[0.0, 1.0]], [-5], "negative"),
+        (m.ConfusionMatrix(num_classes=2), [9], [1], "predicted labels"),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_a_wrong_value_is_nan_or_an_error_and_no_device_assert(
+    gpu, metric, inputs, targets, message
+):
+    inputs, targets = (torch.tensor(each).to(gpu.device) for each in (inputs, targets))
+    running = Running(metric)
+    with gpu.never_waiting():
+        direct = metric(inputs, targets)
+        running.update(inputs, targets)
+    assert all(map(math.isnan, numbers(direct)))
+    for read in (running.compute, running.values):
+        with pytest.raises(ValueError, match=message):
+            read()
