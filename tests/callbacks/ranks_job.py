@@ -124,9 +124,7 @@ def stop_and_resume(make, rank, ranks):
         keep = ModelCheckpoint("two", "{step}", every_n_train_steps=3)
         make(monitor(), keep, max_steps=3).fit(Echo(), Resumable(TRAIN, 12, rank, ranks))
     run = make(monitor())
-    run.fit(
-        Echo(), Resumable(TRAIN, 12, rank, ranks), ckpt_path="two/step=3.ckpt", weights_only=True
-    )
+    run.fit(Echo(), Resumable(TRAIN, 12, rank, ranks), ckpt_path="two/step=3.ckpt")
     assert logged(run.logger, "train") == approx(truth(*TRAIN))
 
 

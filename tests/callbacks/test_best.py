@@ -43,7 +43,7 @@ def test_the_best_survives_a_resume():
     keep, model = ModelCheckpoint(), scripted([1, 2, 3])
     trainer(BestMetrics(), monitor(), keep, max_epochs=2).fit(model, loader(DATA), loader(DATA))
     run = trainer(BestMetrics(), monitor(), max_epochs=3)
-    run.fit(model, loader(DATA), loader(DATA), ckpt_path=keep.best_model_path, weights_only=True)
+    run.fit(model, loader(DATA), loader(DATA), ckpt_path=keep.best_model_path)
     assert (run.logger.points["best/epoch"], run.logger.values("best/val/loss")) == ([(8, 0)], [1])
 
 

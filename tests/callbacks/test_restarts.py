@@ -2,7 +2,6 @@
 
 import math
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -67,7 +66,7 @@ def test_any_stop_gives_the_uninterrupted_values(batch_size, accumulation, every
         before = crash(
             "on_train_batch_end", stop, monitor(), model=model, train=train(), path=path, **options
         )
-        after.fit(model, train(), ckpt_path=path, weights_only=True)
+        after.fit(model, train(), ckpt_path=path)
     want = truth(logits[mask], labels[mask]) | {"loss": truth(logits, labels)["loss"]}
     assert logged(after.logger, "train", at=0) == approx(want) == logged(after.logger, "train")
     for key in ("train/f1_step", "train/loss_step", "train/f1"):
@@ -148,37 +147,3 @@ def test_half_an_epoch_is_not_passed_off_as_a_whole_one():
     with pytest.warns(UserWarning, match="Epoch 0 has no training values"):
         run.fit(Echo(), Resumable(TRAIN, 8), ckpt_path="stop.ckpt")
     assert run.logger.points["train/support"] == [(19, 80)]
-
-
-def stored_monitor():
-    """One metric for each family of statistic."""
-    names = ["accuracy", "f1", "auroc", "cross_entropy", "ece", "confusion_matrix"]
-    return MetricMonitor(
-        heads={
-            "class": names,
-            "is_two": ["f1", "auroc", "soft_binary_recall"],
-            "real": ["r2", "spearman", "mae"],
-        },
-        kind={"class": "multiclass", "is_two": "binary", "real": "regression"},
-        options={"from_logits": True},
-    )
-
-
-def three_heads(model, outputs, batch, batch_idx):
-    logits, labels = batch
-    preds = {"class": logits, "is_two": logits[:, 2], "real": logits[:, 2]}
-    return outputs | {
-        "preds": preds,
-        "targets": {"class": labels, "is_two": labels == 2, "real": labels},
-    }
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_stored_checkpoint_still_resumes(version):
-    """Each file was saved after 4 batches of this very run. Never write one again."""
-    stored = Path(__file__).with_name(f"version_{version}.ckpt")
-    whole, resumed = trainer(stored_monitor()), trainer(stored_monitor())
-    whole.fit(Echo(three_heads), Resumable(TRAIN, 8))
-    resumed.fit(Echo(three_heads), Resumable(TRAIN, 8), ckpt_path=stored, weights_only=True)
-    assert len(whole.callback_metrics) == 12
-    torch.testing.assert_close(resumed.callback_metrics, whole.callback_metrics)

@@ -87,7 +87,7 @@ def test_a_checkpoint_holds_the_threshold_of_its_own_weights():
     tuned = run.logger.values("val/tuned/threshold")
     assert tuned[0] < tuned[1] < tuned[2]
     fresh = trainer(watch(), ThresholdTuner())
-    fresh.test(Binary(), rows, ckpt_path="kept/epoch=1.ckpt", weights_only=True)
+    fresh.test(Binary(), rows, ckpt_path="kept/epoch=1.ckpt")
     assert fresh.logger.values("test/tuned/threshold") == [tuned[1]]
 
     without = trainer(watch())

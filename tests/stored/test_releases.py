@@ -1,0 +1,107 @@
+"""What each release stored still loads, and goes on to the uninterrupted value.
+
+Never write one of these files again. For a new version or a new metric, add one with `record.py`.
+"""
+
+import functools
+import io
+import lzma
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+
+from lightmeter.callbacks import MetricMonitor
+from lightmeter.loggers import TensorBoardLogger
+from lightmeter.metrics import Running
+from tests.callbacks.toys import Echo, Memory, Resumable, loader, rows, trainer
+from tests.metrics.oracles import assert_same
+from tests.stored.subjects import SUBJECTS, batch_for, fed, fit, five_callbacks, heads
+
+FOLDER, TRAIN = Path(__file__).parent, rows(80)
+STATES, CHECKPOINTS = (sorted(FOLDER.glob(f"*.{kind}.xz")) for kind in ("states", "ckpt"))
+
+pytestmark = pytest.mark.filterwarnings("error:.*stored state")
+
+
+@functools.cache
+def stored(path):
+    return torch.load(io.BytesIO(lzma.decompress(path.read_bytes())), weights_only=True)
+
+
+def values(running):
+    scores = running.scores().items()
+    return {path: {"all": score.value, **score.by_group} for path, score in scores}
+
+
+@pytest.mark.parametrize("name", sorted({*SUBJECTS}.union(*map(stored, STATES))))
+def test_a_stored_state_goes_on(name):
+    found = [stored(path)[name] for path in STATES if name in stored(path)]
+    assert found, "Record this new subject."
+    build, second = SUBJECTS[name][0], batch_for(name, seed=1)
+    for first, states in found:
+        for groups, state in zip((None, 2), states, strict=True):
+            whole, resumed = Running(build(), groups), Running(build(), groups)
+            resumed.load_state_dict(state)
+            assert_same(values(resumed), values(fed(whole, first)))
+            assert_same(values(fed(resumed, second)), values(fed(whole, second)))
+
+
+@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: path.name)
+def test_a_checkpoint_of_all_five_callbacks_goes_on(path):
+    Path("stop.ckpt").write_bytes(lzma.decompress(path.read_bytes()))
+    before, after = five_callbacks(), five_callbacks()
+    whole = fit(*before).logger.points
+    resumed = fit(*after, ckpt_path="stop.ckpt", logger=[Memory(), TensorBoardLogger("logs")])
+    points = resumed.logger.points
+    assert {"train/real/rmse", "train/is_two/auroc_step", "best/epoch"} <= points.keys()
+    for key in whole:
+        later = {step: value for step, value in whole[key] if step >= 15}
+        assert {step: dict(points[key])[step] for step in later} == approx(later, nan_ok=True), key
+    assert after[1].values == approx(before[1].values)
+    (got,), (want,) = after[3].findings("fit"), before[3].findings("fit")
+    assert got["about"] == want["about"] == "Epoch 0, after 5 steps."
+
+
+@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: path.name)
+def test_a_checkpoint_brings_its_threshold_and_its_step_to_the_test(path):
+    Path("stop.ckpt").write_bytes(lzma.decompress(path.read_bytes()))
+    uninterrupted = fit(*five_callbacks()).logger.points["val/is_two/tuned/threshold"]
+    run = trainer(*five_callbacks(), logger=[Memory(), TensorBoardLogger("logs")])
+    run.test(Echo(heads), loader(TRAIN), ckpt_path="stop.ckpt", verbose=False)
+    assert run.logger.points["test/is_two/tuned/threshold"] == [approx(uninterrupted[2])]
+
+
+def stored_monitor():
+    """One metric for each family of statistic."""
+    names = ["accuracy", "f1", "auroc", "cross_entropy", "ece", "confusion_matrix"]
+    return MetricMonitor(
+        heads={
+            "class": names,
+            "is_two": ["f1", "auroc", "soft_binary_recall"],
+            "real": ["r2", "spearman", "mae"],
+        },
+        kind={"class": "multiclass", "is_two": "binary", "real": "regression"},
+        options={"from_logits": True},
+    )
+
+
+def three_heads(model, outputs, batch, batch_idx):
+    logits, labels = batch
+    preds = {"class": logits, "is_two": logits[:, 2], "real": logits[:, 2]}
+    return outputs | {
+        "preds": preds,
+        "targets": {"class": labels, "is_two": labels == 2, "real": labels},
+    }
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_still_resumes(version):
+    """Each file was saved after 4 batches of this very run."""
+    stored = FOLDER / f"version_{version}.ckpt"
+    whole, resumed = trainer(stored_monitor()), trainer(stored_monitor())
+    whole.fit(Echo(three_heads), Resumable(TRAIN, 8))
+    resumed.fit(Echo(three_heads), Resumable(TRAIN, 8), ckpt_path=stored)
+    assert len(whole.callback_metrics) == 12
+    torch.testing.assert_close(resumed.callback_metrics, whole.callback_metrics)
