@@ -191,6 +191,13 @@ def filled(values: Array, keep: Array, fill: float = 0) -> Array:
     return library(values).where(keep, values, fill)
 
 
+def stable_order(values: Array) -> Array:
+    """The indices that sort the values, with equal ones left in their order."""
+    if isinstance(values, Tensor):
+        return values.argsort(stable=True)
+    return np.argsort(values, kind="stable")
+
+
 def count(flags: Array) -> Array:
     """How many flags are set."""
     return flags.sum() if isinstance(flags, Tensor) else int(np.count_nonzero(flags))

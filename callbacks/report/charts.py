@@ -117,7 +117,7 @@ def _confused(pair: Array, weight: Array, names: Sequence[Any], note: str) -> It
     distinct, index = np.unique(pair.ravel(), return_inverse=True)
     true, predicted = np.divmod(distinct, len(names))
     errors = np.bincount(index, weight.ravel()) * (true != predicted)
-    if top := [at for at in np.argsort(-errors, stable=True)[:MAX_BARS] if errors[at]]:
+    if top := [at for at in np.argsort(-errors, kind="stable")[:MAX_BARS] if errors[at]]:
         axes = ["Errors", "True → predicted"]
         chart = _chart("confusion", "Most confused pairs", "bars", axes, [[errors[top]]], {}, note)
         for ends in zip(true[top], predicted[top], strict=True):
@@ -168,7 +168,7 @@ def _cost(costs: Array, cuts: Sequence[float], has_tasks: bool) -> Chart:
 def _weakest(values: Array, most: int, what: str) -> tuple[list[int], str]:
     """The lanes with the lowest defined values, and a note if others are left out."""
     defined = np.count_nonzero(~np.isnan(values))
-    lanes = sorted(np.argsort(values, stable=True)[: min(most, defined)].tolist())
+    lanes = sorted(np.argsort(values, kind="stable")[: min(most, defined)].tolist())
     return lanes, f"The {most} weakest of {defined:,} {what}." if defined > most else ""
 
 

@@ -62,7 +62,7 @@ class Sample(Statistic):
         xp = library(ours["key"])
         rows = {k: xp.concatenate([v, theirs[k]]) for k, v in ours.items() if k in theirs}
         if len(rows["key"]) > self.size:
-            lowest = xp.argsort(rows["key"], stable=True)[: self.size]
+            lowest = arrays.stable_order(rows["key"])[: self.size]
             rows = {name: column[lowest] for name, column in rows.items()}
         return {"seen": first["seen"] + second["seen"], "rows": rows}
 

@@ -45,7 +45,7 @@ def names_for(classes: Sequence[str] | None, count: int) -> Sequence[Any]:
 
 
 def _table(kind: str, names: Sequence[Any], support: Any, columns: Mapping[str, Any]) -> Table:
-    kept = np.sort(np.argsort(-np.asarray(support), stable=True)[:MAX_ROWS])
+    kept = np.sort(np.argsort(-np.asarray(support), kind="stable")[:MAX_ROWS])
     values = np.array([support, *columns.values()], dtype=float)[:, kept].T.tolist()
     cut = f": the {MAX_ROWS:,} largest of {len(names):,}" if len(names) > MAX_ROWS else ""
     return Table(

@@ -68,7 +68,7 @@ def by_lane(lane: Array, lanes: int, weight: Array, *columns: Array) -> list[lis
     )
     kept = np.flatnonzero(weight > 0)
     if lanes > 1:
-        kept = kept[np.argsort(lane[kept], stable=True)]
+        kept = kept[arrays.stable_order(lane[kept])]
     parts = np.split(kept, np.searchsorted(lane[kept], np.arange(1, lanes)))
     return [[array[part] for array in (weight, *rest)] for part in parts]
 

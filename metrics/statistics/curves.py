@@ -71,7 +71,7 @@ def sort_into_runs(scores: Array, lane: Array, lanes: int) -> Runs:
         order = xp.argsort(-scores)
         if lanes > 1:
             narrow = arrays.cast(lane[order], "int16" if lanes < 1 << 15 else "int64")  # radix sort
-            order = order[xp.argsort(narrow, stable=True)]
+            order = order[arrays.stable_order(narrow)]
     scores, lane = scores[order], lane[order]
     starts = (scores[1:] != scores[:-1]) | (lane[1:] != lane[:-1])
     run = xp.concatenate([xp.zeros_like(order[:1]), starts.cumsum(0)])

@@ -34,7 +34,7 @@ def test_a_logit_is_never_taken_for_a_probability():
 
 @pytest.mark.parametrize("cls", [c for c in BUILT_IN if "from_logits" in naming.option_names(c)])
 def test_logits_give_what_their_probabilities_give(cls, backend):
-    logits = torch.randn_like(sample(cls, (50,))[0], generator=torch.Generator().manual_seed(1))
+    logits = torch.randn(sample(cls, (50,))[0].shape, generator=torch.Generator().manual_seed(1))
     y = sample(cls, (50,))[1]
     x = logits.double().softmax(1) if logits.ndim == 2 else logits.double().sigmoid()
     want = answer(cls, x.numpy(), y.numpy(), np.ones(50))

@@ -19,7 +19,7 @@ Value: TypeAlias = Array  # or a float, which holds for every cell
 Values: TypeAlias = Mapping[str, Value]
 _Tree: TypeAlias = Any  # a number, a name, or (function, *arguments)
 
-# By the names that NumPy and torch share.
+# By torch's names, which but for "pow" are NumPy's too.
 _FUNCTIONS = {
     **{
         getattr(sympy, name): name for name in ("exp", "log", "sin", "cos", "tanh", "floor", "sign")
@@ -66,7 +66,7 @@ def apply(function: str, *arguments: Value) -> Value:
     like = next((argument for argument in arguments if isinstance(argument, Tensor)), None)
     if like is None:
         with arrays.quietly():
-            result = getattr(np, function)(*arguments)
+            result = getattr(np, "power" if function == "pow" else function)(*arguments)
         return result if result.ndim else float(result)
     tensors = [a if isinstance(a, Tensor) else like.new_full((), a) for a in arguments]
     if function == "where":

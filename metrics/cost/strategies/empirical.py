@@ -117,4 +117,5 @@ class AUEPC(Empirical):
         shares = np.interp(top[profitable], cuts.weight, cuts.gain) / possible[profitable]
         if len(shares) < 2:
             return float(shares.sum()) if self.normalize else 0.0
-        return float(np.trapezoid(shares) / (len(shares) - 1 if self.normalize else rows))
+        area = shares.sum() - (shares[0] + shares[-1]) / 2  # by trapezoids
+        return float(area / (len(shares) - 1 if self.normalize else rows))
