@@ -65,6 +65,7 @@ from lightmeter.metrics.regression import (
     SpearmanCorrCoef,
 )
 from lightmeter.metrics.spectral import SID, Wasserstein
+from lightmeter.metrics.storage.matching import UnmatchedStateWarning
 from lightmeter.metrics.streaming.bootstrap import Bootstrap
 from lightmeter.metrics.streaming.running import Running
 from lightmeter.metrics.streaming.scores import Score
@@ -134,6 +135,7 @@ __all__ = [
     "SpearmanCorrCoef",
     "TensorDict",
     "TopKAccuracy",
+    "UnmatchedStateWarning",
     "Wasserstein",
     "stack_of",
 ]

@@ -30,6 +30,7 @@ from lightmeter.metrics.statistics import (
     Statistic,
 )
 from lightmeter.metrics.statistics.counts import Outcomes
+from lightmeter.metrics.storage.keys import Key
 
 MAX_CONFUSION_CLASSES = 8192
 
@@ -109,7 +110,7 @@ class CategoricalAccuracy(CategoricalMetric):
     tolerated_fault = "large_labels"  # as hearth documents
 
     def statistic(self) -> Statistic:
-        return LabelMean(self.reader, _is_hit, cellwise=True)
+        return LabelMean(self.reader, _is_hit, cellwise=True, key=Key("hits"))
 
 
 @register()
@@ -126,7 +127,8 @@ class TopKAccuracy(CategoricalMetric):
         self._set_count("k", 1)
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _is_in_top, (self.k,), cellwise=True)
+        key = Key("top_k_hits", {"k": self.k})
+        return Mean(self.reader, _is_in_top, (self.k,), cellwise=True, key=key)
 
 
 @register()

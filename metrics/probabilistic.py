@@ -1,5 +1,6 @@
 """Metrics of the probabilities themselves: cross-entropy, Brier score and calibration."""
 
+from collections.abc import Callable
 from dataclasses import field
 
 import torch
@@ -15,6 +16,7 @@ from lightmeter.metrics.core.registry import register
 from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.reading.cells import Cells, ClassCells
 from lightmeter.metrics.statistics import Calibration, Mean, State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 @options
@@ -58,7 +60,7 @@ class BinaryCrossEntropy(BinaryMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _binary_surprise, (self.from_logits,), cellwise=True)
+        return _mean(self, "binary_cross_entropy", _binary_surprise)
 
 
 @register()
@@ -69,7 +71,7 @@ class BinaryBrierScore(BinaryMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _binary_squared_gap, (self.from_logits,), cellwise=True)
+        return _mean(self, "binary_brier", _binary_squared_gap)
 
 
 @register("binary_ece")
@@ -78,9 +80,8 @@ class BinaryCalibrationError(CalibrationError, BinaryMetric):
     """Expected calibration error of the probability of a positive."""
 
     def statistic(self) -> Statistic:
-        return Calibration(
-            self.reader, _binary_forecast, self.from_logits, self.bins, cellwise=True
-        )
+        options = self.reader, _binary_forecast, self.from_logits, self.bins
+        return Calibration(*options, cellwise=True, name="binary_calibration")
 
 
 @register()
@@ -91,7 +92,7 @@ class CategoricalCrossEntropy(ClassProbabilityMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _surprise, (self.from_logits,), cellwise=True)
+        return _mean(self, "cross_entropy", _surprise)
 
 
 @register()
@@ -110,7 +111,7 @@ class CategoricalBrierScore(ClassProbabilityMetric):
     differentiable = True
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _squared_distance, (self.from_logits,), cellwise=True)
+        return _mean(self, "brier", _squared_distance)
 
 
 @register("categorical_ece")
@@ -119,7 +120,15 @@ class CategoricalCalibrationError(CalibrationError, ClassProbabilityMetric):
     """Expected calibration error of the highest probability."""
 
     def statistic(self) -> Statistic:
-        return Calibration(self.reader, _forecast, self.from_logits, self.bins, cellwise=True)
+        options = self.reader, _forecast, self.from_logits, self.bins
+        return Calibration(*options, cellwise=True, name="calibration")
+
+
+def _mean(
+    metric: BinaryMetric | ClassProbabilityMetric, name: str, value: Callable[..., Array]
+) -> Mean:
+    key = Key(name, {"logits": metric.from_logits})
+    return Mean(metric.reader, value, (metric.from_logits,), cellwise=True, key=key)
 
 
 def _binary_forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:

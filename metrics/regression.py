@@ -20,6 +20,7 @@ from lightmeter.metrics.reading.readers import Reader
 from lightmeter.metrics.reading.shapes import Layout, trimmed
 from lightmeter.metrics.statistics import CoMoments, KeptPairs, Mean, Moments, State, Statistic
 from lightmeter.metrics.statistics.foreign import Parameters
+from lightmeter.metrics.storage.keys import Key
 
 _BOUNDS = ("lt_mask", "gt_mask")
 
@@ -48,7 +49,8 @@ class ElementwiseMetric(RegressionMetric):
     def statistic(self) -> Statistic:
         parameters = Parameters.of(self.unreduced)
         reader = Reader(**self.reading, eager=True)
-        return Mean(reader, self._values, (parameters,), parameters.keywords)
+        key = Key("elementwise", is_custom=True)
+        return Mean(reader, self._values, (parameters,), parameters.keywords, key=key)
 
     def _values(self, cells: Cells, parameters: Parameters) -> Array:
         batch = cells.batch
@@ -83,7 +85,8 @@ class MSE(RegressionMetric):
 
     def statistic(self) -> Statistic:
         reads = _BOUNDS if self.bounded else ()
-        return Mean(self.reader, _squared_error, (self.bounded,), reads, cellwise=True)
+        key = Key("squared_error", {"bounded": self.bounded})
+        return Mean(self.reader, _squared_error, (self.bounded,), reads, cellwise=True, key=key)
 
 
 @register()
@@ -94,7 +97,8 @@ class MAE(RegressionMetric):
 
     def statistic(self) -> Statistic:
         reads = _BOUNDS if self.bounded else ()
-        return Mean(self.reader, _absolute_error, (self.bounded,), reads, cellwise=True)
+        key = Key("absolute_error", {"bounded": self.bounded})
+        return Mean(self.reader, _absolute_error, (self.bounded,), reads, cellwise=True, key=key)
 
 
 @register()
@@ -134,7 +138,7 @@ class MAPE(RegressionMetric):
     """The mean of |error| / |target|, as a fraction. A target of 0 counts as 2.2e-16."""
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _relative_error, cellwise=True)
+        return Mean(self.reader, _relative_error, cellwise=True, key=Key("relative_error"))
 
 
 class Agreement(RegressionMetric):

@@ -12,10 +12,13 @@ from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.shapes import Layout
 from lightmeter.metrics.regression import RegressionMetric
 from lightmeter.metrics.statistics import Mean, State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 class SpectralMean(Mean):
     """A `Mean` whose option is the threshold. Negative intensities are counted as wrong."""
+
+    stored_key = Mean.stored_key
 
     @property
     def faults(self) -> Mapping[str, str]:
@@ -55,7 +58,8 @@ class SID(SpectralMetric):
     """Spectral information divergence: (q - y) ln(q / y) per bin."""
 
     def statistic(self) -> Statistic:
-        return SpectralMean(self.reader, _divergence, (self.threshold,))
+        key = Key("spectral_divergence", {"threshold": self.threshold})
+        return SpectralMean(self.reader, _divergence, (self.threshold,), key=key)
 
 
 @register()
@@ -65,7 +69,8 @@ class Wasserstein(SpectralMetric):
     alias = "earthmovers"
 
     def statistic(self) -> Statistic:
-        return SpectralMean(self.reader, _earth_moved, (self.threshold,))
+        key = Key("earth_moved", {"threshold": self.threshold})
+        return SpectralMean(self.reader, _earth_moved, (self.threshold,), key=key)
 
 
 def _normalised(cells: Cells, threshold: float | None) -> Array:

@@ -1,5 +1,6 @@
 """The callback that measures every stage."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers.resumable import is_sigterm
+from lightmeter.metrics import UnmatchedStateWarning
 
 STATE_VERSION = 1
 
@@ -93,6 +95,7 @@ class MetricMonitor(LightCallback):
         self._shown = choices.shown(prog_bar, self.gauge)
         self._state_key = self._generate_state_key(prefix=prefix)
         self._ranks = Ranks()
+        self._is_fitting = True
         self._can_meet = True  # whether all ranks will come to the next checkpoint
         self._is_starting = True  # whether no batch has been trained since `setup`
         self._evaluation: Evaluation | None = None
@@ -113,7 +116,8 @@ class MetricMonitor(LightCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check the callbacks that read our keys, before anything is trained."""
-        if stage == TrainerFn.FITTING:
+        self._is_fitting = stage == TrainerFn.FITTING
+        if self._is_fitting:
             if not trainer.global_step:  # Otherwise the same trainer goes on.
                 self._start_afresh()
             pairings.check_modes(trainer, self.gauge.look_up)
@@ -292,7 +296,10 @@ class MetricMonitor(LightCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint, on any number of ranks."""
         self.check_version(state_dict, STATE_VERSION)
-        self._training.load_state_dict(state_dict["training"])
+        with warnings.catch_warnings():
+            if not self._is_fitting:  # Only training goes on from these states.
+                warnings.simplefilter("ignore", UnmatchedStateWarning)
+            self._training.load_state_dict(state_dict["training"])
         self.publisher.latest = dict(state_dict["latest"])
         self._is_judged = state_dict["is_judged"]
 

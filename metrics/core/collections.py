@@ -29,6 +29,9 @@ class ForeignMetric(Metric):
     def statistic(self) -> Statistic:
         return self._statistic
 
+    def state_settings(self) -> Any:
+        return self.subject
+
     def __repr__(self) -> str:
         return repr(self.subject)
 

@@ -1,7 +1,8 @@
 """The metrics that read one pair of inputs and targets, and the passes they share."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
@@ -10,14 +11,16 @@ from lightmeter.metrics import arrays
 from lightmeter.metrics.reading.batch import Batch, signature
 from lightmeter.metrics.reading.readers import FAULTS, Reader
 from lightmeter.metrics.reading.shapes import Layout
-from lightmeter.metrics.statistics.base import State, Statistic, describe
+from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.storage.settings import Settings, settings_of
 
 if TYPE_CHECKING:
     from lightmeter.metrics.core.metric import Metric
 
 Path: TypeAlias = tuple[str, ...]
 Arguments: TypeAlias = tuple[Any, Any, dict[str, Any]]  # inputs, targets and keywords
-States: TypeAlias = dict[str, State]  # by the stored name of a statistic
+States: TypeAlias = dict[str, State]  # by the key of a statistic
 
 _CELLS_AT_ONCE = 1 << 19  # On the CPU, so temporaries stay in the cache; half if with classes.
 
@@ -29,6 +32,11 @@ class Member(NamedTuple):
     path: Path
     metric: "Metric"
 
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        return "/".join(self.path) or self.metric.alias
+
 
 @dataclass(frozen=True)
 class Census(Statistic):
@@ -36,6 +44,9 @@ class Census(Statistic):
 
     reads_scores = False
     cellwise = True
+
+    def stored_key(self) -> Key:
+        return Key("census")
 
     @property
     def faults(self) -> Mapping[str, str]:
@@ -71,34 +82,25 @@ class Head:
     def __init__(self, members: Sequence[Member], groups: int | None) -> None:
         self.route = members[0].route
         self.members = members
+        self.name = "/".join(self.route)
+        wanted = [_statistics(member.metric, groups) for member in members]
+        keys: dict[Statistic, str] = {}
+        self.owners: dict[str, Member] = {}  # of the statistics that run a user's code
+        # In the order of their names, so that the order of the members changes no key.
+        for member, lists in sorted(zip(members, wanted, strict=True), key=lambda p: p[0].path):
+            for statistic in (each for own in lists for each in own if each not in keys):
+                keys[statistic] = self._key(statistic, member, keys.values())
+        # Per member, the keys of its census and its statistics: overall, and by group.
+        self.needs = [tuple(keys[each] for each in overall) for overall, _ in wanted]
+        self.grouped_needs = [tuple(keys[each] for each in grouped) for _, grouped in wanted]
         self.statistics: dict[str, Statistic] = {}
         passes: dict[Reader | None, Pass] = {}
-        names: dict[Statistic, str] = {}
-
-        def enrol(member: Member, statistics: Sequence[Statistic]) -> tuple[str, ...]:
-            reader = statistics[0].reader
-            enrolled = []
-            for statistic in (Census(reader), *statistics):
-                if (name := names.get(statistic)) is None:
-                    name = names[statistic] = self._name(member, statistic)
-                    shared = passes.setdefault(statistic.reader, Pass(statistic.reader))
-                    shared.statistics[name] = self.statistics[name] = statistic
-                enrolled.append(name)
-            passes[reader].metrics.append(member.metric)
-            return tuple(enrolled)
-
-        # Per member, the names of its census and its statistics: overall, then by group.
-        self.needs: list[tuple[str, ...]] = []
-        self.grouped_needs: list[tuple[str, ...]] = []
-        for member in members:
-            statistics: Sequence[Any] = member.metric.statistics()
-            self.needs.append(enrol(member, statistics))
-            grouped = [
-                replace(statistic, reader=replace(statistic.reader, groups=groups))
-                for statistic in statistics
-                if groups and hasattr(member.metric, "by_group")
-            ]
-            self.grouped_needs.append(enrol(member, grouped) if grouped else ())
+        for member, lists in zip(members, wanted, strict=True):
+            for statistics in filter(None, lists):
+                for each in statistics:
+                    shared = passes.setdefault(each.reader, Pass(each.reader))
+                    shared.statistics[keys[each]] = self.statistics[keys[each]] = each
+                passes[statistics[0].reader].metrics.append(member.metric)
         self._faults = {name: s.faults for name, s in self.statistics.items() if s.faults}
         self._last_checked: tuple[Any, bool] = None, False
         self.eager = [p for p in passes.values() if p.reader is None or p.reader.eager]
@@ -106,12 +108,22 @@ class Head:
         declared = (s.keywords or () for p in self.deferrable for s in p.statistics.values())
         self.keywords = {"mask", "sample_weight", *(["groups"] if groups else [])}.union(*declared)
 
-    def _name(self, member: Member, statistic: Statistic) -> str:
-        name = describe(statistic)
-        users_code = statistic.reader is None or statistic.reader.eager
-        if name in self.statistics or (users_code and not isinstance(statistic, Census)):
-            return f"{name} of {'/'.join(member.path)}"
-        return name
+    def _key(self, statistic: Statistic, member: Member, taken: Collection[str]) -> str:
+        declared = statistic.stored_key()
+        key = declared.text()
+        if statistic.reader is not None:
+            key += f" of {statistic.reader.stored_key().text()}"
+        if declared.is_custom:
+            key += f" for {json.dumps('/'.join(member.path))}"
+        while key in taken:  # They differ only in what they check, or are one member's.
+            key += " again"
+        if declared.is_custom:
+            self.owners[key] = member
+        return key
+
+    def settings(self) -> dict[str, Settings]:
+        """For each statistic that runs a user's code, its metric's settings as they are now."""
+        return {key: settings_of(own.metric.state_settings()) for key, own in self.owners.items()}
 
     def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Arguments | None:
         """This head's part of a call; None if its inputs or targets are None."""
@@ -225,7 +237,7 @@ class Head:
     @property
     def prefix(self) -> str:
         """How a message about this head starts."""
-        return f"Head {'/'.join(self.route)!r}: " if self.route else ""
+        return f"Head {self.name!r}: " if self.route else ""
 
 
 class Summaries:
@@ -246,6 +258,15 @@ class Summaries:
                 finished[name] = self._statistics[name].finish(self._states[name])
             found.append(finished[name])
         return found or None
+
+
+def _statistics(metric: "Metric", groups: int | None) -> tuple[list[Any], list[Any]]:
+    """What a metric gathers overall and by group, each after its census."""
+    own: Sequence[Any] = metric.statistics()
+    overall: list[Any] = [Census(own[0].reader), *own]
+    if not (groups and hasattr(metric, "by_group")):
+        return overall, []
+    return overall, [replace(each, reader=replace(each.reader, groups=groups)) for each in overall]
 
 
 @arrays.quietly()

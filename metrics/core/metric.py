@@ -95,6 +95,13 @@ class Metric(Measure, naming.Spellchecked):
     def members(self) -> Iterator[Member]:
         yield Member((), (), self)
 
+    def state_settings(self) -> Any:
+        """What a stored or merged state must share with it, if it runs code of your own.
+
+        By default that is every plain attribute. Return a dict to choose them.
+        """
+        return self
+
     def __repr__(self) -> str:
         fields = getattr(self, "option_fields", {}).values()
         options = [field for field in fields if get_origin(field.type) is not ClassVar]

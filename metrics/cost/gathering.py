@@ -12,6 +12,7 @@ from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.pricing import Costs, Pricing
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 def values_of(cells: Cells, parameters: Parameters) -> Values:
@@ -37,6 +38,9 @@ class ParameterMeans(Statistic):
     """The weighted mean of each parameter. It also counts the values that are not allowed."""
 
     parameters: Parameters
+
+    def stored_key(self) -> Key:
+        return Key("parameter_means", self.parameters.key_options)
 
     @property
     def keywords(self) -> Collection[str]:

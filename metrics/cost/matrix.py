@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from lightmeter import naming
 from lightmeter.metrics.cost.algebra import parsing
+from lightmeter.metrics.cost.algebra.formula import Formula
 from lightmeter.metrics.cost.algebra.parsing import Expression
 from lightmeter.metrics.cost.algebra.terms import terms_of
 from lightmeter.metrics.cost.algebra.variables import RandomVariable, plain, variables_in
@@ -115,8 +116,8 @@ class CostMatrix:
         variables = self._variables(names)
         symbols = names.union(*(v.names for v in variables)) - {v.name for v in variables}
         parameters = self._parameters(symbols, variables)
-        text = ", ".join(f"{o}_cost={str(c)!r}" for o, c in zip(self._totals, costs, strict=True))
-        return Pricing(text, variables, parameters, Costs(*(terms_of(c, variables) for c in costs)))
+        terms = Costs(*(terms_of(cost, variables) for cost in costs))
+        return Pricing(Costs(*map(Formula.of, costs)), variables, parameters, terms)
 
     def _variables(self, names: set[str]) -> tuple[RandomVariable, ...]:
         refuse_unknown("A distribution", (variable.name for variable in self._random), names)

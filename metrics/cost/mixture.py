@@ -19,6 +19,7 @@ from lightmeter.metrics.cost.strategies.base import Strategy
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.reading.readers import Reader
 from lightmeter.metrics.statistics import State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 _SLACK = 1e-6  # for weights that were typed with a few digits, or computed in float32
 _WEIGHT_RULE = "A mixture's weights must be 0 or more, and sum to 1"
@@ -55,6 +56,10 @@ class MeanWeights(Statistic):
 
     parameters: Parameters
     weights: tuple[Rule, ...]
+
+    def stored_key(self) -> Key:
+        options = self.parameters.key_options | {"weights": self.weights}
+        return Key("mixture_weights", options, any(each.names is None for each in self.weights))
 
     @property
     def keywords(self) -> Collection[str]:
@@ -181,6 +186,11 @@ class MixtureMetric(BaseMetric):
             MeanWeights(reader, self._parameters, self._weights),
             *(statistic for part in self._parts for statistic in part.statistics_for(reader)),
         )
+
+    def state_settings(self) -> Any:
+        """The weights that are functions. All else is in the statistics' keys."""
+        weights = (each.weights for each in self.statistics() if isinstance(each, MeanWeights))
+        return {"weight": [w.function for own in weights for w in own if w.names is None]}
 
     def check_keywords(self, given: Mapping[str, Any]) -> None:
         if (values := self._parameters.check(given)) is not None:

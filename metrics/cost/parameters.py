@@ -30,6 +30,11 @@ class Rule:
         return cls(function.text if isinstance(function, Formula) else name, function)
 
     @property
+    def key(self) -> str:
+        """Its spelling in stored state."""
+        return self.function.key if isinstance(self.function, Formula) else "custom"
+
+    @property
     def names(self) -> frozenset[str] | None:
         """The parameters that it reads; None if it may read any."""
         return self.function.names if isinstance(self.function, Formula) else None
@@ -83,6 +88,11 @@ class Parameters:
     def keywords(self) -> dict[str, str]:
         """The symbol that each keyword sets."""
         return {symbol: symbol for symbol in self.symbols} | dict(self.aliases)
+
+    @property
+    def key_options(self) -> dict[str, Any]:
+        """Their part of a stored key. Aliases and constraints change no value."""
+        return {"symbols": self.symbols, "defaults": dict(self.defaults), "fixed": dict(self.fixed)}
 
     def by_symbol(self, given: Mapping[str, Any]) -> dict[str, str]:
         """For each symbol that is given, the keyword that gives it."""

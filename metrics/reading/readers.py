@@ -17,6 +17,7 @@ from lightmeter.metrics.reading.argmax import best_class
 from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.cells import Cells, ClassCells
 from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.storage.keys import Key
 
 FAULTS = {
     "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
@@ -47,6 +48,11 @@ class Reader:
     eager: bool = False
 
     cells_type: ClassVar[type[Cells]] = Cells
+
+    def stored_key(self) -> Key:
+        """Its part of the key of each statistic that it feeds."""
+        lanes = {"tasks": self.tasks, "task_weights": self.column_weights, "groups": self.groups}
+        return Key("real", {**lanes, "eager": self.eager})
 
     def layout(self, batch: Batch) -> Layout:
         """How the batch is laid out."""
@@ -135,6 +141,10 @@ class BinaryReader(Reader):
     mask_target: tuple[int, ...] = (-1,)
     probabilities: bool = True
 
+    def stored_key(self) -> Key:
+        own = {"ignored": self.mask_target, "probabilities": self.probabilities}
+        return Key("binary", {**super().stored_key().options, **own})
+
     def read_targets(self, cells: Any) -> None:
         targets, span = arrays.known_labels(cells.targets)
         if span == (0, 1) and 0 not in self.mask_target and 1 not in self.mask_target:
@@ -174,6 +184,11 @@ class ClassReader(Reader):
     num_classes: int | None = None
 
     cells_type: ClassVar[type[Cells]] = ClassCells
+
+    def stored_key(self) -> Key:
+        own = {"ignored": self.mask_target, "probabilities": self.probabilities}
+        classes = {"class_axis": self.class_dim, "classes": self.num_classes}
+        return Key("classes", {**super().stored_key().options, **own, **classes})
 
     def layout(self, batch: Batch) -> Layout:
         inputs = batch.inputs.shape, arrays.is_floating(batch.inputs)

@@ -1,10 +1,11 @@
 """The statistic: a description of a summary that can be merged."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.storage.keys import Key
 
 State: TypeAlias = dict[str, Any]
 
@@ -22,6 +23,14 @@ class Statistic:
 
     reads_scores: ClassVar[bool] = True  # False: of classes, it needs only which scores highest.
     cellwise: ClassVar[bool] = False  # True: it does not matter which cells share a row.
+
+    def __init_subclass__(cls) -> None:
+        if "stored_key" not in vars(cls):  # It may gather something else than its parent does.
+            cls.stored_key = Statistic.stored_key  # type: ignore[method-assign]
+
+    def stored_key(self) -> Key:
+        """What its state is stored under, beside its reader's key. Equal keys mean equal states."""
+        return Key("custom", is_custom=True)
 
     @property
     def keywords(self) -> Collection[str] | None:
@@ -68,18 +77,3 @@ def add(first: State, second: State) -> State:
     for name, value in second.items():
         merged[name] = merged[name] + value if name in merged else value
     return merged
-
-
-def describe(value: Any) -> str:
-    """A name for a statistic in stored state. Defaults are left out, so new options keep it."""
-    if is_dataclass(value):
-        options = [
-            f"{field.name}={describe(getattr(value, field.name))}"
-            for field in fields(value)
-            if field.repr
-            and (field.default is MISSING or getattr(value, field.name) != field.default)
-        ]
-        return f"{type(value).__name__}({', '.join(options)})"
-    if callable(value):
-        return str(getattr(value, "__qualname__", type(value).__name__))
-    return repr(value)

@@ -11,6 +11,7 @@ from lightmeter.metrics.maths import sigmoid
 from lightmeter.metrics.reading.cells import Cells, ClassCells
 from lightmeter.metrics.reading.readers import ClassReader
 from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 class Counts(NamedTuple):
@@ -40,6 +41,9 @@ class BinaryCounts(Statistic):
     from_logits: bool = False
 
     cellwise = True
+
+    def stored_key(self) -> Key:
+        return Key("binary_counts", {"threshold": self.threshold, "logits": self.from_logits})
 
     def from_batch(self, cells: Cells) -> State:
         positive = cells.targets
@@ -107,6 +111,9 @@ class ClassCounts(Statistic):
     reads_scores = False
     cellwise = True
 
+    def stored_key(self) -> Key:
+        return Key("class_counts")
+
     def from_batch(self, cells: ClassCells) -> State:
         classes = cells.layout.classes
         outcome = cells.labels + (cells.inputs == cells.labels) * classes
@@ -136,6 +143,9 @@ class PairCounts(Statistic):
 
     reads_scores = False
     cellwise = True
+
+    def stored_key(self) -> Key:
+        return Key("confusion_matrix")
 
     def from_batch(self, cells: ClassCells) -> State:
         classes = cells.layout.classes

@@ -14,6 +14,7 @@ from lightmeter.metrics import arrays
 from lightmeter.metrics.reading.batch import Batch
 from lightmeter.metrics.reading.shapes import trimmed
 from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,9 @@ class Foreign(Statistic):
 class BatchMean(Foreign):
     """The mean of a function's batch values, weighted by rows. Its result is left in the memo."""
 
+    def stored_key(self) -> Key:
+        return Key("batch_mean", is_custom=True)
+
     def from_batch(self, batch: Batch) -> State:
         inputs, targets, keywords = self.arguments(batch)
         result = batch.memo[self] = self.subject(inputs, targets, **keywords)
@@ -122,6 +126,9 @@ class TorchMetricState(Foreign):
     are combined by their declared reductions. So the object never starts a collective itself.
     Where a state has none, or is a mean, the batches are kept and replayed instead.
     """
+
+    def stored_key(self) -> Key:
+        return Key("torchmetrics", is_custom=True)
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -8,6 +8,7 @@ from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.maths import clipped, ratio, sigmoid
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 class CoMoments(NamedTuple):
@@ -33,6 +34,9 @@ class Moments(Statistic):
     transform: str | None = None
 
     cellwise = True
+
+    def stored_key(self) -> Key:
+        return Key("moments", {"transform": self.transform})
 
     def from_batch(self, cells: Cells) -> State:
         inputs = arrays.real(cells.inputs)

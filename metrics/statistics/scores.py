@@ -18,6 +18,7 @@ from lightmeter.metrics.statistics.base import State, Statistic
 from lightmeter.metrics.statistics.curves import Curve, Scored
 from lightmeter.metrics.statistics.resampling import Resampler
 from lightmeter.metrics.statistics.sums import bin_of
+from lightmeter.metrics.storage.keys import Key
 
 MAX_KEPT_SCORES = 1 << 27
 _CHUNK_SCORES = 1 << 16
@@ -87,6 +88,9 @@ class KeptCurve(Kept):
 class KeptScores(KeptCurve):
     """The exact `Curve` of binary scores, from 5 bytes per float32 score."""
 
+    def stored_key(self) -> Key:
+        return Key("scores")
+
     def columns(self, cells: Cells) -> dict[str, Array]:
         labels = arrays.cast(cells.targets, "int8")
         return {"scores": cells.inputs * 1, "labels": _marking_dropped(labels, cells)}
@@ -102,6 +106,9 @@ class KeptClassScores(KeptCurve):
     """The exact `Curve` of each class against the rest."""
 
     softmax: bool = False
+
+    def stored_key(self) -> Key:
+        return Key("class_scores", {"logits": self.softmax})
 
     def columns(self, cells: ClassCells) -> dict[str, Array]:
         dtype = torch.promote_types(cells.scores.dtype, torch.float32)
@@ -139,6 +146,9 @@ class BinnedScores(Statistic):
 
     cellwise = True
 
+    def stored_key(self) -> Key:
+        return Key("binned_scores", {"bins": self.bins, "logits": self.from_logits})
+
     def from_batch(self, cells: Cells) -> State:
         if not isinstance(cells, ClassCells):
             scores = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
@@ -165,6 +175,9 @@ class KeptPairs(Kept):
     """Centred products of the ranks of inputs (x) and targets (y): `xx`, `yy` and `xy` per lane."""
 
     cellwise = True
+
+    def stored_key(self) -> Key:
+        return Key("pairs")
 
     def columns(self, cells: Cells) -> dict[str, Array]:
         return {"scores": cells.inputs * 1, "targets": cells.cleaned(cells.targets * 1, math.nan)}

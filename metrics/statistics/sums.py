@@ -9,19 +9,25 @@ from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.maths import ratio
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 
 @dataclass(frozen=True)
 class Mean(Statistic):
     """The weighted mean of `value(cells, *options)`, which may read the keywords in `reads`.
 
-    A value that is a product may be returned as its two factors, which spares a pass.
+    A value that is a product may be returned as its two factors, which spares a pass. Without a
+    `key`, its state is stored under its metric's name and settings.
     """
 
     value: Callable[..., Array]
     options: tuple[Any, ...] = ()
     reads: tuple[str, ...] | None = ()
     cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
+    key: Key | None = field(default=None, repr=False, compare=False, kw_only=True)
+
+    def stored_key(self) -> Key:
+        return self.key or super().stored_key()
 
     @property
     def keywords(self) -> Collection[str] | None:
@@ -40,6 +46,7 @@ class LabelMean(Mean):
     """A `Mean` of predicted labels, that does not look at the scores behind them."""
 
     reads_scores = False
+    stored_key = Mean.stored_key
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,11 @@ class Calibration(Statistic):
     from_logits: bool = False
     bins: int = 15
     cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
+    name: str | None = field(default=None, repr=False, kw_only=True)  # in its key
+
+    def stored_key(self) -> Key:
+        options = {"bins": self.bins, "logits": self.from_logits}
+        return Key(self.name, options) if self.name else super().stored_key()
 
     def from_batch(self, cells: Cells) -> State:
         confidence, outcome = self.forecast(cells, self.from_logits)

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightmeter.metrics import arrays
 from lightmeter.metrics.core.head import Head, States
 from lightmeter.metrics.reading.batch import Batch, signature
+from lightmeter.metrics.storage.matching import INCOMPLETE
 from lightmeter.metrics.streaming.backlog import Backlog, Slot
 
 # What takes a batch in, and the inputs, targets and keywords to call it with.
@@ -120,7 +121,7 @@ class Accumulator:
         if self._backlog.size:
             self._fold()
         if self._lost:
-            return {"": {}} | {k: v for k, v in self._states.items() if k not in self._lost}
+            return {INCOMPLETE: {}} | {k: v for k, v in self._states.items() if k not in self._lost}
         return self._states
 
     def to(self, device: torch.device) -> None:

@@ -108,7 +108,7 @@ def _refuse_if_too_large(head: Head, batch: Batch) -> None:
         if size > MAX_NUMBERS:
             raise ValueError(
                 f"Intervals keep {BUCKETS} copies of each state, up to {MAX_NUMBERS} numbers, but "
-                f"{'/'.join(member.path) or member.metric.alias} has {size}. Measure it without."
+                f"{member.name} has {size}. Measure it without."
             )
 
 

@@ -13,11 +13,11 @@ from lightmeter.metrics.core.collections import as_measure
 from lightmeter.metrics.core.head import Path, States, Summaries
 from lightmeter.metrics.core.metric import Metric
 from lightmeter.metrics.core.plan import Plan
+from lightmeter.metrics.storage import matching
+from lightmeter.metrics.storage.settings import Settings, either
 from lightmeter.metrics.streaming import scores
 from lightmeter.metrics.streaming.accumulator import CPU, Accumulator, as_stored, device_of, moved
 from lightmeter.metrics.streaming.ranks import exchange
-
-STATE_VERSION = 2  # Version 1 is the same, but a lone lane always has its axis.
 
 
 class Running:
@@ -38,6 +38,7 @@ class Running:
         self.groups = () if groups is None else naming.labels("groups", groups)
         self.plan = Plan(as_measure(fn).members(), len(self.groups) or None)
         self._accumulators = [Accumulator(head) for head in self.plan.heads]
+        self._first_settings = [head.settings() for head in self.plan.heads]
 
     def update(
         self,
@@ -130,11 +131,30 @@ class Running:
 
     def merge(self, other: "Running") -> "Running":
         """Take in all that another `Running` of the same metrics has seen."""
-        if other.plan is not self.plan and _contents(other.plan) != _contents(self.plan):
-            raise ValueError(f"Cannot merge {other!r} into {self!r}: they gather different things.")
+        if other.plan is not self.plan and (cause := self._mismatch(other)):
+            raise ValueError(
+                f"Cannot merge {other!r} into {self!r}: {cause}. Build both alike, or make one "
+                "with the other's fresh()."
+            )
         for mine, theirs in zip(self._accumulators, other._accumulators, strict=True):
             mine.absorb(theirs.states(), theirs.device)
         return self
+
+    def _mismatch(self, other: "Running") -> str | None:
+        if _contents(other.plan) != _contents(self.plan):
+            return "they gather different things"
+        for head, ours, theirs in zip(
+            self.plan.heads, self._settings(), other._settings(), strict=True
+        ):
+            for key, setting in matching.differences(ours, theirs).items():
+                return f"their {head.owners[key].name!r} differ in {setting}"
+        return None
+
+    def _settings(self) -> list[dict[str, Settings]]:
+        return [
+            {key: either(first[key], now) for key, now in head.settings().items()}
+            for head, first in zip(self.plan.heads, self._first_settings, strict=True)
+        ]
 
     def fresh(self) -> "Running":
         """An empty `Running` of the same metrics."""
@@ -173,22 +193,19 @@ class Running:
 
     def state_dict(self) -> dict[str, Any]:
         """The state as versioned, plain data that `torch.load(weights_only=True)` accepts."""
-        routes = ("/".join(head.route) for head in self.plan.heads)
-        heads = dict(zip(routes, arrays.map_arrays(as_stored, self.states()), strict=True))
-        return {"version": STATE_VERSION, "heads": heads}
+        names = [head.name for head in self.plan.heads]
+        return {
+            "version": matching.STATE_VERSION,
+            "heads": dict(zip(names, arrays.map_arrays(as_stored, self.states()), strict=True)),
+            "settings": dict(zip(names, self._settings(), strict=True)),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the state. A metric that the stored rows never reached is NaN until a reset."""
-        if state.get("version") not in (1, STATE_VERSION):
-            raise ValueError(
-                f"This state has version {state.get('version')!r}, but this lightmeter reads "
-                f"up to {STATE_VERSION}. Upgrade lightmeter, or pass what state_dict() returned."
-            )
+        """Replace the state. It warns of a metric that has none, which is NaN until a reset."""
+        all_states = matching.matched(state, self.plan.heads, self._settings())
+        device = device_of(all_states)
         self.reset()
-        stored, device = state["heads"], device_of(state["heads"])
-        for accumulator in self._accumulators:
-            unknown: States = {"": {}} if any(stored.values()) else {}
-            states = stored.get("/".join(accumulator.head.route), unknown)
+        for accumulator, states in zip(self._accumulators, all_states, strict=True):
             accumulator.absorb(moved(states, device), device)
 
     def states(self) -> list[States]:

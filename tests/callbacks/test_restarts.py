@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoi
 from pytest import approx
 
 from lightmeter.callbacks import MetricMonitor
+from lightmeter.metrics import UnmatchedStateWarning
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
 TRAIN, VAL = rows(80), rows(80, seed=1)
@@ -134,11 +135,20 @@ def test_early_stopping_keeps_its_patience(hook, limit):
 def test_a_checkpoint_from_before_a_metric_was_added_or_removed():
     crash("on_train_batch_end", 4, monitor())
     run = trainer(MetricMonitor(["recall", "auroc"], kind="multiclass"), max_epochs=2)
-    run.fit(Echo(), Resumable(TRAIN, 8), ckpt_path="stop.ckpt")
+    with pytest.warns(UnmatchedStateWarning, match="belong to 'auroc'.*gather hits"):
+        run.fit(Echo(), Resumable(TRAIN, 8), ckpt_path="stop.ckpt")
     recall, auroc = run.logger.values("train/recall"), run.logger.values("train/auroc")
     assert recall[0] == recall[1]
     assert math.isnan(auroc[0])
     assert auroc[1] > 0.5
+
+
+@pytest.mark.filterwarnings("error::lightmeter.metrics.UnmatchedStateWarning")
+def test_testing_a_checkpoint_with_other_metrics_needs_no_warning():
+    crash("on_train_batch_end", 4, monitor())
+    run = trainer(MetricMonitor(["auroc"], kind="multiclass"))
+    (result,) = run.test(Echo(), loader(VAL), ckpt_path="stop.ckpt", verbose=False)
+    assert result["test/auroc"] > 0.5
 
 
 def test_half_an_epoch_is_not_passed_off_as_a_whole_one():

@@ -198,10 +198,12 @@ def test_a_metric_added_since_the_state_was_saved_is_nan_until_reset():
     x, y = tensor([1.0, 2.0]), torch.zeros(2)
     before, after = Running(MetricStack("mse", "r2")), Running(MetricStack("rmse", "mae"))
     before.update(x, y)
-    after.load_state_dict(before.state_dict())
+    with pytest.warns(m.UnmatchedStateWarning, match="belong to 'mae'.*gather moments"):
+        after.load_state_dict(before.state_dict())
     after.update(x, y)
     again = after.fresh()
-    again.load_state_dict(after.state_dict())
+    with pytest.warns(m.UnmatchedStateWarning, match="belong to 'mae'"):
+        again.load_state_dict(after.state_dict())
     assert again.average == pytest.approx({"rmse": 2.5**0.5, "mae": math.nan}, nan_ok=True)
     after.reset()
     after.update(x, y)
@@ -210,7 +212,7 @@ def test_a_metric_added_since_the_state_was_saved_is_nan_until_reset():
 
 def test_state_from_a_later_release_and_other_metrics_are_refused():
     with pytest.raises(ValueError, match="Upgrade lightmeter"):
-        Running(m.MSE()).load_state_dict({"version": 3})
+        Running(m.MSE()).load_state_dict({"version": 4})
     with pytest.raises(ValueError, match="gather different things"):
         Running(m.MSE()).merge(Running(m.MAE()))
 

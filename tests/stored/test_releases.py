@@ -22,7 +22,7 @@ from tests.stored.subjects import SUBJECTS, batch_for, fed, fit, five_callbacks,
 FOLDER, TRAIN = Path(__file__).parent, rows(80)
 STATES, CHECKPOINTS = (sorted(FOLDER.glob(f"*.{kind}.xz")) for kind in ("states", "ckpt"))
 
-pytestmark = pytest.mark.filterwarnings("error:.*stored state")
+pytestmark = pytest.mark.filterwarnings("error::lightmeter.metrics.UnmatchedStateWarning")
 
 
 @functools.cache

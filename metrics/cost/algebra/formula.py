@@ -56,6 +56,11 @@ class Formula:
         names = frozenset(symbol.name for symbol in expression.free_symbols)
         return cls(str(expression), names, _compile(expression))
 
+    @property
+    def key(self) -> str:
+        """Its spelling in stored state, which does not follow how SymPy prints or orders terms."""
+        return _spelt(self.tree)
+
     def __call__(self, values: Values) -> Value:
         """The result: a float if it depends on floats alone."""
         return _evaluate(self.tree, values)
@@ -94,6 +99,17 @@ def _compile(node: Expression) -> _Tree:
         )
     known = ", ".join(kind.__name__ for kind in (*_REDUCTIONS, *_FUNCTIONS, sympy.Piecewise))
     raise ValueError(f"Cannot compute {node}. Use {known}, or pass its value as a parameter.")
+
+
+def _spelt(tree: _Tree) -> str:
+    if not isinstance(tree, tuple):
+        return tree if isinstance(tree, str) else f"{tree:.15g}"
+    function, *arguments = tree
+    if function not in _REDUCTIONS.values():
+        return f"{function}({', '.join(map(_spelt, arguments))})"
+    while isinstance(arguments[0], tuple) and arguments[0][0] == function:
+        arguments[:1] = arguments[0][1:]
+    return f"{function}({', '.join(sorted(map(_spelt, arguments)))})"
 
 
 def _evaluate(tree: _Tree, values: Values) -> Value:

@@ -17,6 +17,7 @@ from lightmeter.metrics.cost.pricing import Pricing
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import Kept, State, Statistic
+from lightmeter.metrics.storage.keys import Key
 
 _MAX_POINTS = 1 << 22  # on a profit curve whose weights stand for more rows than that
 
@@ -39,6 +40,9 @@ class Rankings(NamedTuple):
 @dataclass(frozen=True)
 class KeptGains(Priced, Kept):
     """Each cell's score, and what acting on it gains: NaN if it is dropped."""
+
+    def stored_key(self) -> Key:
+        return Key("gains", self.pricing.key_options)
 
     def columns(self, cells: Cells) -> dict[str, Array]:
         on_positive, on_negative = self.costs(cells).gains

@@ -20,6 +20,7 @@ from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.reading.cells import Cells
 from lightmeter.metrics.statistics import State, Statistic
 from lightmeter.metrics.statistics.counts import decide, thresholds
+from lightmeter.metrics.storage.keys import Key
 
 BASELINES = ("zero_one", "zero", "one", "prior")
 _EPSILON = 2.0**-52
@@ -55,6 +56,10 @@ class MeanCost(Priced):
     from_logits: bool = False
     logarithmic: bool = False
 
+    def stored_key(self) -> Key:
+        own = {"logits": self.from_logits, "logarithmic": self.logarithmic}
+        return Key("expected_cost", self.pricing.key_options | own)
+
     def from_batch(self, cells: Cells) -> State:
         charge = _charged(cells, self.costs(cells), *self._amounts(cells))
         return {"cost": charge, "weight": cells.support, **self.tally(cells)}
@@ -82,6 +87,10 @@ class DecidedCost(MeanCost):
 
     threshold: float | tuple[float, ...] = 0.5
 
+    def stored_key(self) -> Key:
+        own = {"logits": self.from_logits, "threshold": self.threshold}
+        return Key("decision_cost", self.pricing.key_options | own)
+
     def _amounts(self, cells: Cells) -> Sequence[Array]:
         acted = arrays.real(decide(cells.inputs, self.threshold, self.from_logits))
         return acted, 1 - acted
@@ -92,6 +101,9 @@ class BaselineCost(Priced):
     """The mean cost of the baseline. Rows that name different baselines each get their own."""
 
     baseline: str
+
+    def stored_key(self) -> Key:
+        return Key("baseline_cost", self.pricing.key_options | {"baseline": self.baseline})
 
     @property
     def keywords(self) -> Collection[str]:

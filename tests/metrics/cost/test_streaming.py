@@ -16,17 +16,7 @@ from lightmeter.metrics import BinaryAUROC, MetricStack, MultiHeadMetric, Runnin
 from lightmeter.metrics.cost import CostMetric, MixtureComponent, MixtureMetric
 from lightmeter.metrics.cost.strategies import STRATEGIES
 from lightmeter.metrics.statistics import KeptScores
-
-MATRIX = {
-    "tp_benefit": "g * value",
-    "fp_cost": "c",
-    "fn_cost": "value / 4",
-    "tn_cost": 0.1,
-    "random": {"g": "Beta(6, 14)"},
-    "aliases": {"clv": "value"},
-    "defaults": {"c": 1.5},
-    "constraints": "value >= 0",
-}
+from tests.metrics.catalogue import MATRIX
 
 
 def every_metric(**options):
@@ -160,7 +150,8 @@ def test_a_checkpoint_is_continued_by_new_objects():
 def test_another_matrix_does_not_take_over_stored_costs(change):
     running, other = Running(METRICS["cost"]), Running(CostMetric(MATRIX | change))
     running.update(**rows(0, 20))
-    other.load_state_dict(running.state_dict())
+    with pytest.warns(UserWarning, match="No state is known to belong to 'cost'"):
+        other.load_state_dict(running.state_dict())
     assert math.isnan(other.average)
 
 

@@ -1,0 +1,1 @@
+"""How a stored state finds its metric again."""
