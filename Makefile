@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/lightmeter train experiment=digits
@@ -19,6 +19,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing: a machine with a GPU has its own torch.
+gpu-check:
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -14,7 +14,7 @@ from benchmarks import harness
 from benchmarks.harness import Comparison
 
 PARTS = ("trainer", "metrics", "single", "loggers", "ranks", "cost", "growth", "demo")
-ON_ANY_DEVICE = PARTS[:3]
+GPU_PARTS = ("metrics", "gpu", "single", "trainer")
 
 
 def duration(seconds: float) -> str:
@@ -64,7 +64,7 @@ def single_metrics() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)}")
+    parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(PARTS)}, gpu")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -79,7 +79,7 @@ def main() -> None:
         f"torch {torch.__version__}, {torch.get_num_threads()} threads, on",
         "the CPU" if on_cpu else torch.cuda.get_device_name(harness.DEVICE),
     )
-    for part in arguments.parts or (PARTS if on_cpu else ON_ANY_DEVICE):
+    for part in arguments.parts or (PARTS if on_cpu else GPU_PARTS):
         if part == "single":
             single_metrics()
         elif part == "demo":

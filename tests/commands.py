@@ -13,7 +13,8 @@ LIGHTMETER = str(Path(sys.executable).with_name("lightmeter"))
 
 @contextlib.contextmanager
 def started(*command, **variables):
-    environment = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
     process = subprocess.Popen(
         list(map(str, command)),
         env=os.environ | environment | variables,

@@ -1,5 +1,7 @@
 """Every callback in a real Trainer, held to CUDA's rules and to the values of the CPU."""
 
+import contextlib
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -56,7 +58,11 @@ def every_callback():
         "target_scale": {"real": 2},
     }
     arguments = {"MetricMonitor": monitor, "MetricReport": {"max_figures": 0}}
-    return {name: getattr(callbacks, name)(**arguments.get(name, {})) for name in callbacks.__all__}
+    found = {}
+    for name in callbacks.__all__:
+        with contextlib.suppress(ModuleNotFoundError):  # A machine with a GPU may lack Hydra.
+            found[name] = getattr(callbacks, name)(**arguments.get(name, {}))
+    return found
 
 
 def fit_and_test(before=(), after=(), ckpt_path=None, **options):
@@ -70,9 +76,9 @@ def fit_and_test(before=(), after=(), ckpt_path=None, **options):
     model = Echo(heads)
     run.fit(model, Resumable(TRAIN, 8), loader(VAL), ckpt_path=ckpt_path)
     run.test(model, loader(VAL), verbose=False)
-    assert ours["MetricReport"].path
-    (found,) = ours["MetricReport"].findings("test")
-    return run.logger.points, [line["guess"] for line in found["lines"] if line["guess"]]
+    findings = ours["MetricReport"].findings("test") if "MetricReport" in ours else []
+    guesses = [line["guess"] for found in findings for line in found["lines"] if line["guess"]]
+    return run.logger.points, guesses
 
 
 def assert_same_points(got, want):
@@ -86,11 +92,18 @@ def on_the_cpu(tmp_path_factory):
     return fit_and_test(default_root_dir=tmp_path_factory.mktemp("cpu"))
 
 
+def test_no_callback_is_left_out(on_the_cpu):
+    assert list(every_callback()) == callbacks.__all__
+    assert on_the_cpu[1], "The report has no guesses."
+
+
 def test_nothing_waits_between_logging_points(on_the_cpu, gpu, deterministic):
     guards = [Guard(gpu, is_first=True)], [Guard(gpu, is_first=False)]
     points, guesses = fit_and_test(*guards, deterministic=deterministic, **gpu.trainer_options)
     assert_same_points(points, on_the_cpu[0])
     assert guesses == pytest.approx(on_the_cpu[1], rel=1e-5)
+    if missing := set(callbacks.__all__) - set(every_callback()):
+        pytest.skip(f"The others passed, but {sorted(missing)} lack their dependencies.")
 
 
 @pytest.mark.cuda

@@ -110,9 +110,9 @@ def replicas_count_once(make, ranks):
     assert run.logger.values("val/support") == [101]
 
 
-def a_plain_loop(rank, ranks):
+def a_plain_loop(rank, ranks, device):
     running = Running(CategoricalAccuracy())
-    running.update(VAL[0][rank::ranks], VAL[1][rank::ranks])
+    running.update(*(column[rank::ranks].to(device) for column in VAL))
     if rank == 0:  # This would hang if it started a collective.
         assert running.average == approx(truth(VAL[0][::ranks], VAL[1][::ranks])["accuracy"])
     assert running.synced().average == running.synced().average == approx(truth(*VAL)["accuracy"])
@@ -134,7 +134,7 @@ class Leave(Callback):
         Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(values))
 
 
-def main(strategy, devices, nodes):
+def main(strategy, devices, nodes, device="cpu"):
     def make(*callbacks, **options):
         return trainer(
             *callbacks, devices=devices, num_nodes=nodes, **{"strategy": strategy} | options
@@ -150,7 +150,7 @@ def main(strategy, devices, nodes):
     values |= uneven_shards_and_missing_heads(make, rank)
     one_exchange_per_logging_point(make)
     replicas_count_once(make, ranks)
-    a_plain_loop(rank, ranks)
+    a_plain_loop(rank, ranks, device)
     stop_and_resume(make, rank, ranks)
     Path(f"rank{rank}.json").write_text(json.dumps(values))
     dist.barrier()
