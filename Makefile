@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST ?= .venv-oldest
 BIN := $(abspath $(VENV))/bin
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-oldest lint bench gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/lightmeter train experiment=digits
@@ -11,6 +12,16 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile tests --doctest-modules --pyargs lightmeter
+
+# The oldest versions that pyproject.toml admits. QUICK=tests runs all of the tests on them.
+QUICK ?= tests/stored tests/metrics/cost tests/metrics/test_classification.py \
+	tests/metrics/test_ranking.py tests/metrics/test_running.py tests/callbacks/report \
+	tests/callbacks/test_monitor.py tests/callbacks/test_restarts.py tests/app/test_adoption.py \
+	tests/loggers/test_mlflow_logger.py tests/accelerator/test_callbacks.py
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/pytest -q --disable-warnings -n 2 --dist loadfile $(QUICK)
+	cd "$$(mktemp -d)" && $(abspath $(OLDEST))/bin/lightmeter train experiment=digits \
+		++trainer.enable_progress_bar=false && rm -r "$$PWD"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,6 +34,13 @@ bench: $(VENV)/.bench
 # It installs nothing: a machine with a GPU has its own torch.
 gpu-check:
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check
+
+# conda-forge has small CPU builds of old torch releases.
+$(OLDEST)/.dev: pyproject.toml constraints-oldest.txt
+	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge \
+		python=3.10 pytorch-cpu=$(shell sed -n 's/^torch==//p' constraints-oldest.txt) pip
+	$(OLDEST)/bin/pip install --quiet -c constraints-oldest.txt -e '.[dev]'
+	touch $@
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

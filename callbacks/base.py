@@ -1,12 +1,19 @@
 """What all of lightmeter's callbacks share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 from typing_extensions import Self
 
 from lightmeter.naming import Spellchecked
+
+if TYPE_CHECKING:
+
+    class _TwinCallback: ...
+
+else:  # The Trainer of pytorch_lightning 2.5 takes only callbacks of its own class.
+    from pytorch_lightning import Callback as _TwinCallback
 
 _EVERY_STEP = (
     "on_train_batch_start",
@@ -18,7 +25,7 @@ _EVERY_STEP = (
 )
 
 
-class LightCallback(Spellchecked, Callback):
+class LightCallback(Spellchecked, Callback, _TwinCallback):
     """A callback that costs a training step nothing for the hooks it has no use for.
 
     Lightning wraps every hook that it calls in a profiler context, which costs more than most of

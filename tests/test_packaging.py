@@ -1,5 +1,6 @@
 """The project as it is installed outside the checkout. Dependencies are this environment's."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from tests import commands
 from tests.commands import ROOT
@@ -43,3 +46,18 @@ def test_the_demo_runs_from_an_installation(source):
     output = commands.run(*command, "trainer.max_epochs=1", PYTHONPATH=path)
     assert "digit/f1" in output
     assert Path("mlflow.db").exists()
+
+
+def test_the_oldest_set_is_the_floor_of_every_range():
+    declared = (ROOT / "pyproject.toml").read_text().partition("dependencies = [")[2]
+    ranges = [Requirement(text) for text in re.findall(r'"(.*)",', declared.partition("]")[0])]
+    pins = dict(re.findall(r"(.*)==(.*)", (ROOT / "constraints-oldest.txt").read_text()))
+    floors = {each.name: s.version for each in ranges for s in each.specifier if s.operator == ">="}
+    del floors["typing-extensions"]  # MLflow's own dependencies need a later one.
+    assert {name: Version(pins[name]) for name in floors} == {
+        name: Version(floor) for name, floor in floors.items()
+    }
+    lightning = [each for each in ranges if each.name.endswith("lightning")]
+    assert [list(each.specifier.filter(["2.6.1", "2.6.2", "2.6.3"])) for each in lightning] == [
+        ["2.6.1"]
+    ] * 2

@@ -67,6 +67,7 @@ class MLflowLogger(ResumableLogger):
         run_id: str | None = None,
         synchronous: bool | None = None,
         *,
+        checkpoint_path_prefix: str = "",
         offline: bool = False,
         resume: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
@@ -88,6 +89,7 @@ class MLflowLogger(ResumableLogger):
         self.tags = dict(tags or {})
         self._save_dir = os.path.abspath(os.path.expanduser(save_dir or "mlruns"))
         self._log_model = keeps if keeps == "all" else keeps == "true"
+        self._checkpoint_path_prefix = checkpoint_path_prefix
         self._key_prefix = f"{prefix}{self.LOGGER_JOIN_CHAR}" if prefix else ""
         self._artifact_location = artifact_location and uris.absolute(str(artifact_location))
         self._synchronous = naming.flag("synchronous", synchronous)
@@ -217,9 +219,10 @@ class MLflowLogger(ResumableLogger):
 
     def _log_checkpoints(self, callback: ModelCheckpoint) -> None:
         for path, notes in new_checkpoints(callback, self._checkpoint_times):
-            self.log_artifact(path, path.stem)
+            folder = PurePosixPath(self._checkpoint_path_prefix, path.stem)
+            self.log_artifact(path, str(folder))
             for name, text in notes.items():
-                self.log_file(text, f"{path.stem}/{name}")
+                self.log_file(text, f"{folder}/{name}")
 
     def _receipt(self) -> Receipt:
         if is_rank_zero() and not self._journal.receipt(self.tracking_uri).run_id:

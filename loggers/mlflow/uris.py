@@ -18,8 +18,9 @@ def resolve(uri: str | None, start_dir: Path) -> str:
         path, mark, options = uri.removeprefix(_SQLITE).partition("?")
         if path in ("", ":memory:"):
             raise ValueError("An in-memory store ends with its process. Use sqlite:///mlflow.db.")
-        start = re.sub("[%?]", lambda match: f"%{ord(match[0]):X}", str(start_dir))
-        return _SQLITE + os.path.abspath(Path(start, os.path.expanduser(path))) + mark + options
+        path = os.path.expanduser(path)
+        file = path if os.path.isabs(path) else os.path.join(_spelt(start_dir), path)
+        return _SQLITE + os.path.abspath(file) + mark + options
     if uri.startswith("file:") and not uri.startswith("file://"):
         return (start_dir / uri.removeprefix("file:")).resolve().as_uri()
     if re.fullmatch(r"[\w.-]+:\d+/?", uri):
@@ -33,7 +34,19 @@ def sqlite_file(uri: str) -> Path | None:
     """The database file, if the store is SQLite."""
     if not uri.startswith(_SQLITE):
         return None
-    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0]))
+    if "%" not in uri:
+        return Path(uri.removeprefix(_SQLITE).partition("?")[0])
+    from sqlalchemy import make_url  # slow to import, seldom needed
+
+    return Path(str(make_url(uri).database))
+
+
+def _spelt(folder: Path) -> str:
+    """A folder as SQLAlchemy reads it back: some releases unescape a path, and others do not."""
+    for text in (re.sub("[%?]", lambda match: f"%{ord(match[0]):X}", str(folder)), str(folder)):
+        if sqlite_file(_SQLITE + text) == folder:
+            return text
+    raise ValueError(f"SQLite cannot be opened in {folder}. Give a tracking_uri without a '?'.")
 
 
 def without_secrets(uri: str) -> str:

@@ -19,6 +19,8 @@ BINARY_F1 = sk.f1_score(IS_TWO[2:], LOGITS[2:, 2] > 0)
 MACRO_F1 = sk.f1_score(LABELS[2:], LOGITS[2:].argmax(1), average="macro")
 ONE_HOT = torch.eye(3)[LABELS]
 SPECTRA = LOGITS.softmax(1)
+R2 = sk.r2_score(LABELS.numpy(), LOGITS[:, 0].numpy())
+R2_OF_TASKS = sk.r2_score(ONE_HOT.numpy(), LOGITS.numpy())
 
 
 @pytest.mark.parametrize(
@@ -35,8 +37,8 @@ SPECTRA = LOGITS.softmax(1)
             "f1",
             sk.f1_score(ONE_HOT, LOGITS > 0, average="micro"),
         ),
-        ("regression", [], LOGITS[:, 0], LABELS, "r2", sk.r2_score(LABELS, LOGITS[:, 0])),
-        ("multitask", ["options.tasks=3"], LOGITS, ONE_HOT, "r2", sk.r2_score(ONE_HOT, LOGITS)),
+        ("regression", [], LOGITS[:, 0], LABELS, "r2", R2),
+        ("multitask", ["options.tasks=3"], LOGITS, ONE_HOT, "r2", R2_OF_TASKS),
         ("spectral", [], SPECTRA * 7, SPECTRA, "sid", 0),
         (
             "cost",

@@ -30,7 +30,11 @@ KEYS = st.text() | st.text("ab/.@_ ", max_size=6) | st.text("a/.語", min_size=2
 )
 def test_takes_lightnings_arguments_in_their_order(ours, theirs):
     expected = [name for name in inspect.signature(theirs).parameters if name != "kwargs"]
-    assert list(inspect.signature(ours).parameters)[: len(expected)] == expected
+    own = list(inspect.signature(ours).parameters)
+    assert set(own) >= set(expected)
+    # Lightning 2.5 alone has this one, in the middle of the others.
+    expected = [name for name in expected if name != "checkpoint_path_prefix"]
+    assert own[: len(expected)] == expected
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,10 @@ def cross_entropy(x, y, w):
     return sk.log_loss(y, x, sample_weight=w, labels=EVERY_CLASS)
 
 
+def brier(x, y, w):
+    return CLASSES * sk.mean_squared_error(np.eye(CLASSES)[y], x, sample_weight=w)
+
+
 def zero_if_nan(oracle):
     return lambda x, y, w: np.nan_to_num(oracle(x, y, w))
 
@@ -153,7 +157,7 @@ ORACLES = {
     m.ConfusionMatrix: labels(sk.confusion_matrix, labels=EVERY_CLASS),
     m.CategoricalCrossEntropy: cross_entropy,
     m.Perplexity: lambda x, y, w: math.exp(cross_entropy(x, y, w)),
-    m.CategoricalBrierScore: values(sk.brier_score_loss, labels=EVERY_CLASS),
+    m.CategoricalBrierScore: brier,
     m.CategoricalCalibrationError: lambda x, y, w: calibration(x.max(1), x.argmax(1) == y, w),
     m.CategoricalAUROC: one_against_rest(auroc),
     m.CategoricalAUPRC: one_against_rest(auprc),

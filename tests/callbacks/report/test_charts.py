@@ -26,12 +26,13 @@ def test_binary_charts(metrics, slack):
     drawn = charts(
         found(MetricMonitor(metrics, kind="binary", options=LOGITS), preds=logits, targets=y)
     )
+    logits = logits.double()  # Newer scikit-learn computes in the precision of its inputs.
     assert drawn["confusion"]["data"] == [sk.confusion_matrix(y, logits > 0).tolist()]
     assert sk.auc(*drawn["roc"]["data"][0]) == approx(sk.roc_auc_score(y, logits), abs=slack)
     assert ("rounded" in drawn["roc"]["note"]) == ("auroc" not in metrics)
     expected = sk.average_precision_score(y, logits)
     assert area_under_steps(*drawn["precision_recall"]["data"][0]) == approx(expected, abs=slack)
-    true, predicted = calibration_curve(y, logits.double().sigmoid(), n_bins=10)
+    true, predicted = calibration_curve(y, logits.sigmoid(), n_bins=10)
     np.testing.assert_allclose(drawn["calibration"]["data"][0], [predicted, true])
 
 

@@ -23,6 +23,7 @@ def test_binary_guesses_are_the_best_dummy():
     names = ["accuracy", "precision", "f1", "auroc", "prc", "cross_entropy", "brier_score"]
     monitor = MetricMonitor(names, kind="binary", options=LOGITS)
     got = guesses(found(monitor, preds=logits, targets=y, sample_weight=weight))
+    y, weight = y.numpy(), weight.numpy()
     dummy, weighted = DummyClassifier().fit(y, y, weight), {"sample_weight": weight}
     prior, ones = dummy.predict_proba(y)[:, 1], np.ones(300)
     assert list(got.values()) == approx(
