@@ -53,7 +53,8 @@ class RunKeeper(LightCallback):
         before = _default_checkpoint_dir(trainer)
         for name, logger in loggers.items():
             if name in state["runs"]:
-                logger.restore(Origin(state["runs"][name], checkpoint["global_step"], self._stage))
+                position = checkpoint["global_step"], self._stage, state["step"]
+                logger.restore(Origin(state["runs"][name], *position))
         # ModelCheckpoint chose its folder before the run was known. In another folder than
         # the checkpoint's, it would forget its best score.
         before, after = trainer.strategy.broadcast((before, _default_checkpoint_dir(trainer)))

@@ -9,6 +9,7 @@ import uuid
 import weakref
 from abc import abstractmethod
 from dataclasses import dataclass
+from multiprocessing.context import get_spawning_popen
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeter import naming
+from lightmeter.loggers import variables
 from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog, read_json, write_json
 from lightmeter.loggers.run_folder import RunFolder
 
@@ -33,6 +35,7 @@ class Origin:
     run: Identity
     global_step: int
     stage: str
+    step: int  # the loggers'
 
     @property
     def training(self) -> bool:
@@ -74,8 +77,13 @@ class ResumableLogger(Logger):
         self._next_attempt = 0.0  # to open the file, after the disk refused
         self._file: LocalLog | RemoteLog | None = None
         self._folder: RunFolder | None = None
-        self._guard = DiskGuard(type(self).__name__, str(self.save_dir))
-        # Spawned workers get a copy of the logger, and leave word here of the run they wrote.
+        errors = Exception if "://" in str(self.save_dir) else OSError
+        self._guard = DiskGuard(type(self).__name__, str(self.save_dir), errors)
+        variables.note_hydra_job()
+        self._listen_for_word()
+
+    def _listen_for_word(self) -> None:
+        """Spawned workers get a copy of the logger, and leave word here of the run they wrote."""
         self._home_pid = os.getpid()
         self._word = Path(tempfile.gettempdir(), f"lightmeter-{uuid.uuid4().hex}.json")
         self._word_heard = ""
@@ -84,12 +92,14 @@ class ResumableLogger(Logger):
     @property
     def identity(self) -> Identity:
         """Plain, secret-free data that names the current run."""
+        self._on_use()
         self._catch_up()
         return self._run
 
     @rank_zero_only
     def hold(self) -> None:
         """Keep records in memory until `begin`, since a checkpoint may yet change the run."""
+        self._on_use()
         self._catch_up()
         self._held, self._origin = True, None
 
@@ -126,9 +136,11 @@ class ResumableLogger(Logger):
         if origin and (training or (self._visiting and not self._is_current(origin.run))):
             self._waiting.insert(0, self._resume_record(origin.run, step))
         self._open(running=True)
-        if training and self._folder:
-            with self._guard():
+        with self._guard():
+            if training and self._folder:
                 self._folder.mark_unfinished()
+            if not training:
+                self._on_evaluating(step)
 
     @rank_zero_only
     def finish_training(self, global_step: int) -> None:
@@ -157,9 +169,22 @@ class ResumableLogger(Logger):
         self._close(ending)
 
     def __getstate__(self) -> dict[str, Any]:
+        if get_spawning_popen():
+            self._on_use()
         self._catch_up()
         closed = {"_file": None, "_folder": None, "_running": False}
-        return self.__dict__ | closed | {"_waiting": list(self._waiting)}
+        is_template = not (self._begun or self._pinned or self._held or get_spawning_popen())
+        copied = {"_waiting": list(self._waiting), "_copy": (is_template, variables.noted())}
+        return self.__dict__ | closed | copied
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Each copy of an unused logger has a run of its own, as in a loop over folds."""
+        is_template, names = state.pop("_copy", (False, ()))
+        vars(self).update(state)
+        variables.note(names)
+        if is_template:
+            self._listen_for_word()
+            self._run = self._another_run()
 
     def _write(self, record: bytes, opens: bool = True) -> None:
         if self._file:
@@ -175,6 +200,7 @@ class ResumableLogger(Logger):
 
     def _open(self, running: bool) -> None:
         """Open the file. A late addition to an ended run does not make it `running` again."""
+        self._on_use()
         self._catch_up()
         running = running or not self._begun
         if not self._file and time.monotonic() >= self._next_attempt:
@@ -248,6 +274,10 @@ class ResumableLogger(Logger):
         """Make an existing run the current one."""
 
     @abstractmethod
+    def _another_run(self) -> Identity:
+        """A run that nobody has written."""
+
+    @abstractmethod
     def _renew(self, wanted: Origin | None) -> None:
         """Make a new run the current one; `wanted` is what could not be taken over."""
 
@@ -259,8 +289,14 @@ class ResumableLogger(Logger):
     def _resume_record(self, source: Identity, step: int) -> bytes:
         """The record saying that this run goes on at `step` from a checkpoint of `source`."""
 
+    def _on_use(self) -> None:
+        """The logger needs a run: it is no mere template for copies."""
+
     def _on_running(self) -> None:
         """The run has started, or started again."""
+
+    def _on_evaluating(self, step: int) -> None:
+        """A validation or test has started, whose points go at `step`."""
 
     def _on_closing(self, ending: str | None) -> None:
         """The last chance to write. Without an `ending`, the run's status stays as it is."""

@@ -4,10 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from lightmeter.loggers.mlflow import uris
+from lightmeter.loggers.mlflow import environment, uris
 from lightmeter.loggers.mlflow.courier import Courier
 from lightmeter.loggers.mlflow.journal import HEADER, Journal, Refusal
-from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT
+from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT, Progress
 
 
 def sync(
@@ -29,28 +29,37 @@ def sync(
         print(f"No journal under {directory}. Give the logger's save_dir.", file=sys.stderr)
         return 2
     unsent = [journal for journal in journals if journal.segments()]
-    silent_stores: set[str] = set()
-    failures = sum(not _send(journal, elsewhere, timeout, silent_stores) for journal in unsent)
+    failed: dict[str, Progress] = {}
+    failures = sum(not _send(journal, elsewhere, timeout, failed) for journal in unsent)
     print(f"{len(journals) - failures} of {len(journals)} journals are up to date.")
+    if elsewhere and len(unsent) < len(journals):
+        emptied = len(journals) - len(unsent)
+        print(f"{emptied} of them had nothing to send: they were emptied into their own store.")
     return 1 if failures else 0
 
 
-def _send(journal: Journal, elsewhere: str | None, timeout: float, silent: set[str]) -> bool:
+def _send(
+    journal: Journal, elsewhere: str | None, timeout: float, failed: dict[str, Progress]
+) -> bool:
+    """`failed` has the stores that used up their time: one long wait each is enough."""
     try:
-        own_store = journal.header()["tracking_uri"]
+        header = journal.header()
     except Refusal as refusal:
         print(f"{journal.path}: {refusal}", file=sys.stderr)
         return False
-    uri = elsewhere or _with_credentials(own_store)
-    if uri in silent:  # one wait for each store, however many journals it has
+    uri = elsewhere or _with_credentials(header["tracking_uri"])
+    if uri in failed and failed[uri].is_in_outage:
         return False
-    courier = Courier(journal.path, uri, timeout)
+    progress, workspace = Progress(journal.path, uri), environment.workspace()
+    progress.has_given_up = uri in failed
     if elsewhere:
-        courier.progress.sync_options = ["--tracking-uri", courier.progress.address]
-    print(f"Sending {journal.path} to {courier.progress.address}", flush=True)
-    arrived = courier.flush()
-    if not arrived and courier.progress.refusal is None:
-        silent.add(uri)
+        progress.sync_options = ["--tracking-uri", progress.address]
+    else:
+        workspace = header.get("workspace", workspace)
+    print(f"Sending {journal.path} to {progress.address}", flush=True)
+    arrived = Courier(progress, workspace, timeout).finish()
+    if progress.has_given_up:
+        failed[uri] = progress
     return arrived
 
 

@@ -1,7 +1,7 @@
 """What Hydra knows of the running job, as plain data without secrets."""
 
-import contextlib
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.resolvers import oc
 
-from lightmeter.loggers import redact
+from lightmeter.loggers import redact, variables
+from lightmeter.loggers.redaction import plain, with_types
+
+_OWN_RESOLVER = "lightmeter.env"
 
 
 @dataclass
@@ -78,22 +80,20 @@ def _without_environment(config: Any) -> Any:
     if not isinstance(config, DictConfig):
         return config
 
-    def placeholder(name: str, *default: Any) -> Any:
-        return f"${name}" if name in os.environ else oc.env(name, *default)
-
-    OmegaConf.register_new_resolver("oc.env", placeholder, replace=True)
-    try:  # A copy without the resolvers' caches, which hold real values.
-        return _resolved(OmegaConf.create(OmegaConf.to_container(config)))
-    finally:
-        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
+    # By a resolver of our own, since the user's `oc.env` must stay in place.
+    OmegaConf.register_new_resolver(_OWN_RESOLVER, _placeholder, replace=True)
+    written = _with_resolver(OmegaConf.to_container(config), "oc.env", _OWN_RESOLVER)
+    return _with_resolver(plain(with_types(OmegaConf.create(written))), _OWN_RESOLVER, "oc.env")
 
 
-def _resolved(node: Any) -> Any:
-    """Plain data. An entry that cannot be resolved stays as it was written."""
-    if not isinstance(node, DictConfig | ListConfig):
-        return node
-    written: Any = OmegaConf.to_container(node)
-    for key in list(written) if isinstance(written, dict) else range(len(written)):
-        with contextlib.suppress(OmegaConfBaseException):
-            written[key] = _resolved(node[key])
-    return written
+def _placeholder(name: str, *default: Any) -> Any:
+    return oc.env(name, *default) if variables.value_of(name) is None else f"${name}"
+
+
+def _with_resolver(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_resolver(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_resolver(item, old, new) for item in value]
+    pattern = rf"(?<=\$\{{)\s*{re.escape(old)}(?=\s*:)"
+    return re.sub(pattern, new, value) if isinstance(value, str) else value

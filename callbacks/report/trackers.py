@@ -14,8 +14,6 @@ from lightmeter.callbacks.report.findings import Findings, HeadFindings, Table
 from lightmeter.loggers import MLflowLogger
 
 PAGE = "report.html"
-_TABLES_TAG = "mlflow.loggedArtifacts"  # MLflow's table view opens the files that it lists
-_LONGEST_TAG = 8000
 
 
 def take_figures(loggers: Iterable[Logger]) -> bool:
@@ -48,16 +46,11 @@ def send_page(loggers: Iterable[Logger], page: str, passes: Sequence[Findings]) 
     for logger in loggers:
         if isinstance(logger, MLflowLogger):
             logger.log_file(page, PAGE)
-            listed: list[dict[str, str]] = []
-            for path, table in _tables(passes):
+            tables = dict(_tables(passes))
+            for path, table in tables.items():
                 logger.log_file(_as_json(table), path)
-                if (
-                    len(json.dumps(longer := [*listed, {"path": path, "type": "table"}]))
-                    < _LONGEST_TAG
-                ):
-                    listed = longer
-            if listed:
-                logger.set_tags({_TABLES_TAG: json.dumps(listed)})
+            if tables:
+                logger.list_tables(tables)
 
 
 def _tables(passes: Sequence[Findings]) -> Iterator[tuple[str, Table]]:

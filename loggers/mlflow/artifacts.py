@@ -3,10 +3,13 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 from lightmeter.loggers.mlflow.journal import Journal
+
+Content = Path | bytes | Callable[[Path], object]
+"""A file to copy, its bytes, or what writes it to a path."""
 
 
 def files_in(local_path: str | Path, artifact_path: str) -> Iterator[tuple[Path, PurePosixPath]]:
@@ -23,9 +26,9 @@ class Outbox:
     """Copies artifacts into the journal, or keeps them in memory until there is one."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Path, bytes] = {}
+        self._waiting: dict[Path, Content] = {}
 
-    def add(self, content: Path | bytes, target: PurePosixPath, journal: Journal | None) -> str:
+    def add(self, content: Content, target: PurePosixPath, journal: Journal | None) -> str:
         """Returns the name of the copy."""
         if target.is_absolute() or ".." in target.parts or not target.name:
             raise ValueError(f"The artifact path {str(target)!r} must be relative, without '..'.")
@@ -33,7 +36,7 @@ class Outbox:
         if journal:
             _save(content, journal.files / copy)
         else:
-            self._waiting[copy] = content if isinstance(content, bytes) else content.read_bytes()
+            self._waiting[copy] = content.read_bytes() if isinstance(content, Path) else content
         return copy.parent.name
 
     def empty_into(self, journal: Journal) -> None:
@@ -43,13 +46,15 @@ class Outbox:
         self._waiting = {}
 
 
-def _save(content: Path | bytes, path: Path) -> None:
+def _save(content: Content, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         if isinstance(content, bytes):
             path.write_bytes(content)
-        else:
+        elif isinstance(content, Path):
             shutil.copyfile(content, path)
-    except OSError:  # half a checkpoint would keep the disk full for the points
+        else:
+            content(path)
+    except BaseException:  # half a checkpoint would keep the disk full for the points
         shutil.rmtree(path.parent)
         raise

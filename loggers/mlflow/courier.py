@@ -1,151 +1,85 @@
-"""The trainer's side of the sender process: starts it, asks it to deliver, hears its news."""
+"""The trainer's side of a delivery: it asks the sender, hears its news, and waits."""
 
-import atexit
-import io
-import itertools
-import json
 import logging
-import os
-import subprocess
-import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, ClassVar, cast
+from typing import Any
 
-from lightmeter.loggers.mlflow.progress import Progress
+from lightmeter.loggers.mlflow import environment
+from lightmeter.loggers.mlflow.process import SenderProcess
+from lightmeter.loggers.mlflow.progress import Goal, Progress
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ("MLFLOW_", "DATABRICKS_", "AWS_", "AZURE_", "GOOGLE_", "PG")
-_DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
-# MLflow's retries would create a second run when the reply to the first is lost.
-_OVERRIDES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "PYTHONWARNINGS": "ignore"}
-_MOST_RESTARTS = 5
+_MOST_RESTARTS = 5  # in a row, without anything arriving
 
 
 class Courier:
     """Gets one journal to one store, by way of this process's sender."""
 
-    def __init__(self, journal: Path, uri: str, timeout: float) -> None:
-        self.progress = Progress(journal, uri)
-        self._timeout = timeout
-        self._flushing = False
+    def __init__(self, progress: Progress, workspace: str | None, timeout: float) -> None:
+        self.progress = progress
+        self._workspace, self._timeout = workspace, timeout
+        self._following: dict[str, str] | None = None  # the variables of the sender that follows
         self._restarts = 0
 
-    def follow(self, segment: str) -> None:
-        """Deliver in the background while `segment` is written, even if this process dies."""
-        self._ask(segment)
+    def follow(self) -> None:
+        """Deliver in the background until `finish`, even if this process dies."""
+        self._following = self._variables()
+        self._ask(self._following, Goal.FOLLOW, threading.Event())
 
-    def flush(self) -> bool:
-        """Wait until the store has all that was written so far, or say why it has not."""
-        arrived = False
+    def hand_over(self, segment: Path, place: int, line: bytes) -> None:
+        """Give the sender a line that the disk refused."""
+        message = {"segment": segment.name, "place": place, "line": line.decode()}
+        with suppress(OSError):
+            SenderProcess.submit(self._variables(), self._message(**message), None)
+
+    def flush(self) -> None:
+        """Wait until all that was written has been tried."""
+        self._reach(self._variables(), Goal.TRY)
+
+    def finish(self) -> bool:
+        """Wait until the store has all that was written, or say why it has not."""
+        variables, was_following, arrived = self._variables(), bool(self._following), False
+        self._following = None
         try:
-            # A request left over from an outage may have looked at the journal too early.
-            arrived = self._wait()
-            if arrived:
-                self._flushing, arrived = True, False
-                self.progress.forget_refusal()
-                self._ask(None)
-                arrived = self._wait()
+            arrived = self._reach(variables, Goal.FINISH, was_following)
         finally:  # also on Ctrl-C
             if not arrived:
                 log.warning(self.progress.undelivered())
-        return arrived and self.progress.refusal is None
+        return arrived
 
-    def _wait(self) -> bool:
-        return self.progress.wait(lambda: not self._flushing, self._timeout)
+    def _variables(self) -> dict[str, str]:
+        return self._following or environment.for_sender(self.progress.uri, self._workspace)
 
-    def _ask(self, follow: str | None) -> None:
-        request = {"journal": str(self.progress.journal), "uri": self.progress.uri}
+    def _reach(self, variables: dict[str, str], goal: Goal, ends_following: bool = False) -> bool:
+        done, self.progress.refusal = threading.Event(), None
+        self._ask(variables, goal, done, ends_following)
+        return self.progress.wait(done.is_set, self._timeout) and self.progress.refusal is None
+
+    def _ask(
+        self, variables: dict[str, str], goal: Goal, done: threading.Event, ends: bool = False
+    ) -> None:
+        def hear(is_done: bool, news: dict[str, Any] | None) -> None:
+            if news is None and self._restarts < _MOST_RESTARTS:
+                self._restarts += 1
+                self._ask(variables, goal, done, ends)
+                return
+            if news is None:
+                is_done, news = True, {"refusal": "The sender keeps dying. Is memory short?"}
+            self._restarts *= not news.get("arrived")
+            self.progress.update(**news)
+            if is_done:
+                done.set()
+                self.progress.update()  # wakes the wait
+
+        message = self._message(goal=goal.value, timeout=self._timeout, ends_following=ends)
+        self.progress.expect_start()
         try:
-            _Sender.submit(self, request | {"follow": follow, "timeout": self._timeout})
+            SenderProcess.submit(variables, message, hear)
         except OSError as error:
-            self._hear(follow, True, {"refusal": f"The sender could not start: {error}."})
+            hear(True, {"refusal": f"The sender could not start: {error}."})
 
-    def _hear(self, follow: str | None, done: bool, news: dict[str, Any]) -> None:
-        self.progress.update(**news)
-        if done and follow is None:
-            self._flushing = False
-            self.progress.update()  # wakes the wait
-
-    def _ask_again(self, follow: str | None) -> None:
-        self._restarts += 1
-        if self._restarts > _MOST_RESTARTS:
-            self._hear(follow, True, {"refusal": "The sender keeps dying. Is memory short?"})
-        else:
-            self._ask(follow)
-
-
-class _Sender:
-    """A sender process. Jobs share one for as long as their credentials and settings agree."""
-
-    _by_settings: ClassVar[dict[frozenset[tuple[str, str]], "_Sender"]] = {}
-    _lock = threading.RLock()
-    _ids = itertools.count()
-
-    def __init__(self) -> None:
-        self._requests: dict[int, tuple[Courier, str | None]] = {}
-        self._alive = True
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "lightmeter.loggers.mlflow.sender"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=_DEFAULTS | dict(os.environ) | _OVERRIDES,
-            start_new_session=True,  # out of the reach of Ctrl-C
-        )
-        self._stdin = cast(IO[bytes], self._process.stdin)
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    @classmethod
-    def submit(cls, courier: Courier, request: dict[str, Any]) -> None:
-        settings = frozenset(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
-        with cls._lock:
-            for other, sender in list(cls._by_settings.items()):
-                if not sender._alive or (other != settings and not sender._requests):
-                    cls._by_settings.pop(other)._stop()
-            if settings not in cls._by_settings:
-                cls._by_settings[settings] = cls()
-                courier.progress.expect_start()
-            sender, number = cls._by_settings[settings], next(cls._ids)
-            sender._requests[number] = (courier, request["follow"])
-            with suppress(BrokenPipeError):  # the listener will notice, and ask another sender
-                sender._stdin.write(json.dumps(request | {"id": number}).encode() + b"\n")
-
-    @classmethod
-    def stop_all(cls) -> None:
-        """At exit, every logger has had its wait."""
-        with cls._lock:
-            while cls._by_settings:
-                cls._by_settings.popitem()[1]._stop()
-
-    @classmethod
-    def disown_all(cls) -> None:
-        """A forked data loader must not keep the pipe open, or a sender would miss our death."""
-        cls._lock = threading.RLock()
-        while cls._by_settings:
-            cls._by_settings.popitem()[1]._stdin.close()
-
-    def _stop(self) -> None:
-        self._requests.clear()
-        self._process.kill()
-        self._process.wait()
-        self._stdin.close()
-
-    def _listen(self) -> None:
-        with io.BufferedReader(cast(io.RawIOBase, self._process.stdout)) as replies:
-            for line in replies:
-                reply = json.loads(line)
-                take = self._requests.pop if reply["done"] else self._requests.get
-                if request := take(reply["id"], None):
-                    request[0]._hear(request[1], reply["done"], reply["news"])
-        with self._lock:
-            self._alive = False
-            for courier, follow in list(self._requests.values()):
-                courier._ask_again(follow)
-
-
-atexit.register(_Sender.stop_all)
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_Sender.disown_all)
+    def _message(self, **fields: Any) -> dict[str, Any]:
+        return {"journal": str(self.progress.journal), "uri": self.progress.uri, **fields}

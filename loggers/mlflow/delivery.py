@@ -1,236 +1,219 @@
-"""Carries one journal to one store. Runs in the sender, which alone imports MLflow."""
+"""Carries one journal to one store. It runs in the sender, which alone imports MLflow.
 
-import posixpath
-import shutil
-import tempfile
+The policy: no item holds up another, no refusal is final while the writer lives, progress is saved
+as it is made, and only what really arrives is reported as progress, so every wait for it ends.
+"""
+
+import importlib
+import threading
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
-from lightmeter.loggers.mlflow import records, uris
-from lightmeter.loggers.mlflow.journal import Journal, Receipt, Refusal
-from lightmeter.loggers.mlflow.records import Record
-from lightmeter.loggers.mlflow.store import Store, http_status, is_rejection
-from lightmeter.loggers.redaction import redact_text
+from lightmeter.loggers.mlflow import uris, wire
+from lightmeter.loggers.mlflow.failures import Attempts, Failure, Schedule
+from lightmeter.loggers.mlflow.journal import Journal, Refusal
+from lightmeter.loggers.mlflow.progress import Goal, Request
+from lightmeter.loggers.mlflow.receipt import Receipt
+from lightmeter.loggers.mlflow.shipping import Shipping
+from lightmeter.loggers.mlflow.sieve import Sieve
+from lightmeter.loggers.mlflow.store import Store
+from lightmeter.loggers.mlflow.uploads import Uploads
 
-_POINTS_PER_BATCH = 1000
-_PAUSE = 1.0
-_LONGEST_RETRY_PAUSE = 1.5
-_PAUSE_BETWEEN_UPLOAD_ATTEMPTS = 30.0
-_SLOWEST_UPLOAD_BYTES_PER_SECOND = 2**20
-_CREDENTIALS_CURE = (
-    "Set MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN, "
-    "for an account that may write to the experiment."
-)
+_PAUSE, _LONGEST_PAUSE_IN_OUTAGE, _PAUSE_AFTER_REFUSAL = 1.0, 1.5, 5.0
+_NEW_DATABASE = 120.0  # seconds to make one, on a crowded machine
+_REJECTIONS_WORTH_WAITING_FOR = 6  # over about three seconds
+_BATCHES_PER_RETRY = 10  # in a backlog
 
 
 class Delivery:
-    """Sends batch after batch, and moves the receipt on only after the store has taken one.
+    """Takes turns for as long as it has requests, each turn under the receipt's lock.
 
-    A crash in between repeats a batch, which the store ignores. Each batch is sent under a lock,
-    so any number of deliveries may work on one journal. `report` takes a `Progress`'s news.
+    So any number of processes may work on one journal.
     """
 
-    def __init__(self, journal: Journal, uri: str, report: Callable[..., None]) -> None:
-        self._journal, self._uri, self._report = journal, uri, report
-        self._address = uris.without_secrets(uri)
-        self._store: Store  # set by `_connect`
-        self._receipt = Receipt()
-        self._receipt_is_saved = True
-        self._sent = -1
-        self._uploads_due = 0.0
+    def __init__(self, journal: Journal, uri: str) -> None:
+        self.journal, self._uri, self._address = journal, uri, uris.without_secrets(uri)
+        self._requests: list[Request] = []
+        self._requests_lock, self._woken = threading.Lock(), threading.Event()
+        self._is_running = self._is_hurried = False
+        self._store: Store | None = None
+        self._receipt, self._receipt_is_saved = Receipt(), True
+        self._schedule = Schedule()
+        self._uploads = Uploads(journal, self._report, self._woken.set)
+        self._shipping = Shipping(journal, self._uploads, self._schedule, self._report)
+        self._turns = self._outages = 0
 
-    def run(self, follow: str | None) -> None:
-        """Catch up, or with `follow`, keep up for as long as that segment is being written.
+    def take(self, request: Request) -> None:
+        """Work for this request too. To finish is the end of following."""
+        if self._uri.startswith("sqlite:"):
+            with suppress(ImportError):  # This is slow, and no fault of the store's.
+                importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
+        with self._requests_lock:
+            is_new = self._store is None and uris.missing_database(self._uri)
+            request.report(ready=True, busy_for=_NEW_DATABASE if is_new else None)
+            if request.goal is Goal.FINISH:
+                self._is_hurried = True
+            if request.ends_following:
+                self._end([each for each in self._requests if each.goal is Goal.FOLLOW])
+            self._requests = [*self._requests, request]
+            self._woken.set()
+            if not self._is_running:
+                self._is_running = True
+                threading.Thread(target=self._run, daemon=True).start()
 
-        Retries through any outage. Raises `Refusal` if that cannot help.
-        """
-        pause = 0.1
+    def _run(self) -> None:
+        wire.this_thread.is_counted = False
         while True:
-            try:
-                self._connect()
-                while self._catch_up() == follow is not None:
-                    pause = 0.1
-                    time.sleep(_PAUSE)
-                return
-            except Refusal:
-                raise
-            except Exception as error:
-                if is_rejection(error):
-                    cure = _CREDENTIALS_CURE if http_status(error) in (401, 403) else ""
-                    cure = cure or "Check tracking_uri, experiment_name and run_id."
-                    raise Refusal(f"{self._describe(error)} {cure}") from error
-                self._report(outage=self._describe(error))
-                time.sleep(pause)
-                pause = min(2 * pause, _LONGEST_RETRY_PAUSE)
+            with self._requests_lock:
+                self._woken.clear()
+                self._is_running = bool(requests := self._requests)
+                if not requests:
+                    return
+                if self._is_hurried:
+                    self._is_hurried = False
+                    self._schedule.clear()
+            self._woken.wait(self._try_a_turn(requests))
 
-    def _connect(self) -> None:
-        if hasattr(self, "_store"):
-            return
-        if not self._uri.startswith(("sqlite:", "file:", "http")):
-            self._report(ready=True)  # connecting to a database server can hang
+    def _try_a_turn(self, requests: list[Request]) -> float:
+        """Returns the seconds until the next."""
+        try:
+            store = self._connected()
+            with self.journal.sending_lock(self._address).acquire(0.5, 0.01):
+                pause = self._turn(store, requests)
+        except Timeout:  # Another process is at it.
+            with suppress(Refusal):
+                self._take_up(self.journal.receipt(self._address))
+            return 0
+        except Refusal as refusal:
+            self._report(trouble=str(refusal), about=str(refusal))
+            self._answer([each for each in requests if each.goal is not Goal.FOLLOW], str(refusal))
+            return _PAUSE_AFTER_REFUSAL
+        except Exception as error:
+            failure, self._outages = Failure.of(error, self._uri), self._outages + 1
+            if failure.is_rejection:
+                cure = failure.cure or "Check tracking_uri, experiment_name and run_id."
+                self._report(trouble=f"{failure.text} {cure}", about=cure)
+            else:
+                self._report(outage=failure.text)
+            return min(0.05 * self._outages**2, _LONGEST_PAUSE_IN_OUTAGE)
+        if self._outages > 2:  # What failed meanwhile was not to blame.
+            self._schedule.clear()
+        self._outages = 0
+        return pause
+
+    def _connected(self) -> Store:
+        if self._store is not None:
+            return self._store
         try:
             self._store = Store(self._uri)
         except Exception as error:
             unusable = self._uri.startswith(("sqlite:", "file:")) and "locked" not in str(error)
             if unusable or isinstance(error, ImportError):
-                raise Refusal(f"{self._describe(error)} Check tracking_uri.") from error
+                raise Refusal(f"{Failure.of(error, self._uri).text} Check tracking_uri.") from error
             raise
-        self._report(ready=True)
-
-    def _catch_up(self) -> str | None:
-        """Send all there is. Returns the segment that is still being written, if any."""
-        while True:
-            with suppress(Timeout), self._journal.sending_lock(self._address).acquire(0.5, 0.01):
-                # Listed first: a writer claims the journal before it adds a segment.
-                segments = self._journal.segments()
-                live = self._journal.has_writer()
-                if not self._send_batch(segments):
-                    if segments and not live:
-                        self._conclude(segments)
-                    elif time.monotonic() > self._uploads_due:
-                        self._uploads_due = time.monotonic() + _PAUSE_BETWEEN_UPLOAD_ATTEMPTS
-                        self._retry([r for r in self._receipt.set_aside if not r["rejected"]])
-                    self._report_backlog(self._receipt)
-                    return segments[-1].name if segments and live else None
-            self._report_backlog(self._current_receipt())
-
-    def _send_batch(self, segments: list[Path]) -> bool:
-        """Send some points and the next record of another kind. Returns whether more may wait."""
-        receipt = self._receipt = self._current_receipt()
-        if segments and receipt.run_id is None:
-            self._store.open_run(self._journal.header(), receipt)
-            self._save()
-        offsets = dict(receipt.offsets)
-        points: list[records.Point] = []
-        other, more = None, False
-        for segment, line in self._journal.unsent_lines(segments, receipt):
-            record = records.decode(line)
-            if record is None:
-                self._report(notice=f"A damaged line of {segment} was skipped.")
-            elif record["kind"] != "metrics":
-                other = record
-            elif points and len(points) + len(record["points"]) > _POINTS_PER_BATCH:
-                more = True
-                break
-            else:
-                points += record["points"]
-            offsets[segment] = offsets.get(segment, 0) + len(line)
-            if other:
-                break
-        if points:
-            self._send({"kind": "metrics", "points": points})
-        if other:
-            self._send(other)
-        if offsets != receipt.offsets:
-            receipt.offsets = offsets
-            self._save()
-        return more or other is not None
-
-    def _conclude(self, segments: list[Path]) -> None:
-        """With the writer gone: retry what was set aside, end the run, and tidy up."""
-        receipt = self._receipt
-        if receipt.status == "RUNNING":
-            last_write = segments[-1].stat().st_mtime_ns // 1_000_000
-            self._send({"kind": "status", "status": "KILLED", "time": last_write, "visit": False})
-            self._save()
-        self._retry(list(receipt.set_aside))
-        for record in receipt.set_aside:
-            if not record["rejected"]:
-                raise ConnectionError(record["reason"])
-        if receipt.set_aside:
-            first = receipt.set_aside[0]["reason"]
-            raise Refusal(f"All but {len(receipt.set_aside)} of the items arrived. {first}")
-        with suppress(OSError):
-            self._journal.discard(segments)
-            self._journal.prune_neighbours()
-
-    def _retry(self, set_aside: list[Record]) -> None:
-        for record in set_aside:
-            self._receipt.set_aside.remove(record)
-            self._send(record)
-            self._save()
-
-    def _send(self, record: Record) -> None:
-        """Send a record, halving it to single out and set aside what the store rejects."""
-        try:
-            self._apply(record)
-        except Exception as error:
-            rejected = is_rejection(error)
-            is_to_blame = rejected and http_status(error) not in (401, 403)
-            # Artifacts have their own storage, whose failure must not hold up the metrics.
-            if not (is_to_blame or record["kind"] == "artifact"):
-                raise
-            self._store.check_run(str(self._receipt.run_id))
-            field = "points" if "points" in record else "pairs"
-            items: Sequence[Any] = record.get(field, ())
-            if len(items) > 1:
-                self._send(record | {field: items[: len(items) // 2]})
-                self._send(record | {field: items[len(items) // 2 :]})
-                return
-            name = str(items[0][0] if items else record.get("path", record["kind"]))
-            reason = f"{name[:100]!r} was not accepted: {self._describe(error)}"
-            self._receipt.set_aside.append(record | {"reason": reason, "rejected": rejected})
-            self._report(notice=f"{reason} It stays in the journal and will be tried again.")
-
-    def _apply(self, record: Record) -> None:
-        store, receipt, run_id = self._store, self._receipt, str(self._receipt.run_id)
-        match record["kind"]:
-            case "metrics":
-                store.log_points(run_id, record["points"])
-            case "params":
-                store.log_params(run_id, record["pairs"])
-            case "tags":
-                store.set_tags(run_id, record["pairs"])
-            case "resume":
-                store.note_resume(run_id, record["source"], record["step"], record["visit"])
-            case "parent":
-                with FileLock(Path(tempfile.gettempdir(), f"lightmeter-{record['key']}.lock")):
-                    store.join_parent(run_id, record["key"], record["name"], record["time"])
-            case "status" if receipt.made_by_visit or not record["visit"]:
-                store.set_status(run_id, record["status"], record["time"])
-                receipt.status = record["status"]
-            case "artifact":
-                self._upload(run_id, record["copy"], record["path"])
-
-    def _upload(self, run_id: str, copy: str, path: str) -> None:
-        # An older file that failed must not later overwrite this one.
-        self._receipt.set_aside = [r for r in self._receipt.set_aside if r.get("path") != path]
-        folder, name = posixpath.split(path)
-        file = self._journal.files / Path(copy).name / name
-        if not file.exists():  # uploaded and deleted just before a crash
-            return
-        self._store.check_run(run_id)
-        self._report(busy_for=file.stat().st_size / _SLOWEST_UPLOAD_BYTES_PER_SECOND)
-        try:
-            self._store.upload(run_id, file, folder)
         finally:
-            self._report(busy_for=0)
-        if self._address == self._journal.header()["tracking_uri"]:
-            shutil.rmtree(file.parent, ignore_errors=True)  # checkpoints are too large to keep
+            with self._requests_lock:
+                self._report(busy_for=0)
+        return self._store
 
-    def _current_receipt(self) -> Receipt:
-        return self._journal.receipt(self._address) if self._receipt_is_saved else self._receipt
+    def _turn(self, store: Store, requests: list[Request]) -> float:
+        segments = self.journal.segments()  # first: a writer claims the journal before it adds one
+        # Lines that a full disk refused may still be on their way here when the writer has let go.
+        is_live = any(each.goal is Goal.FOLLOW for each in requests) or self.journal.has_writer()
+        if self._receipt_is_saved:
+            self._take_up(self.journal.receipt(self._address))
+        before = repr(self._receipt)
+        try:
+            pause = self._work(store, segments, is_live) if segments else None
+        finally:
+            if repr(self._receipt) != before or not self._receipt_is_saved:
+                self._save()
+        if pause is not None:
+            return pause
+        return self._take_stock(segments, is_live, requests)
+
+    def _work(self, store: Store, segments: list[Path], is_live: bool) -> float | None:
+        """Returns a pause if there is new work left, and None once all has been tried."""
+        receipt, header = self._receipt, self.journal.header()
+        self._uploads.may_delete = header["tracking_uri"] == self._address
+        if receipt.run_id is None:
+            store.open_run(header, receipt)
+            self._note_arrival()
+        run_id = str(receipt.run_id)
+        try:
+            sieve = Sieve(store, run_id, self._note_arrival)
+            has_more = self._shipping.send_batch(segments, receipt, sieve, self._save)
+        finally:
+            if self._uploads.advance(store, receipt, self._schedule):
+                self._note_arrival()
+        self._turns += 1
+        is_retry_due = not has_more or self._turns % _BATCHES_PER_RETRY == 0
+        if is_retry_due and (parcel := self._shipping.next_parcel(receipt)):
+            self._shipping.retry(parcel, receipt, Sieve(store, run_id, self._note_arrival))
+        if has_more:
+            return 0
+        if not is_live and receipt.status == "RUNNING":
+            store.set_status(run_id, "KILLED", segments[-1].stat().st_mtime_ns // 1_000_000)
+            receipt.status = "KILLED"
+            receipt.set_aside = [each for each in receipt.set_aside if each.kind != "status"]
+        return None
+
+    def _take_stock(self, segments: list[Path], is_live: bool, requests: list[Request]) -> float:
+        """Answer the requests that need wait no longer, and say when the next turn is due."""
+        receipt, schedule = self._receipt, self._schedule
+        parcels = [schedule[parcel.name] for parcel in receipt.set_aside] if segments else []
+        uploads = [schedule[copy] for copy in receipt.uploads.values()] if segments else []
+        left, refusal = parcels + uploads, None
+        if left:
+            count = sum(parcel.count for parcel in receipt.set_aside) + len(uploads)
+            refusal = f"All but {count} of the items arrived. {left[0].reason}"
+        elif segments and not is_live and self._uploads.may_delete:
+            with suppress(OSError):
+                self.journal.discard(segments)
+                self.journal.prune_neighbours()
+        self._answer([each for each in requests if _is_reached(each.goal, left)], refusal)
+        now = time.monotonic()
+        soon = [each.due for each in uploads if each.due > now]
+        soon += [each.due for each in parcels if each.failures < _REJECTIONS_WORTH_WAITING_FOR]
+        return min([_PAUSE, *(max(due - now, 0) for due in soon)])
+
+    def _take_up(self, receipt: Receipt) -> None:
+        if receipt.arrivals > self._receipt.arrivals and self._turns:
+            self._report(arrived=True)
+        self._receipt = receipt if self._receipt_is_saved else self._receipt
+
+    def _note_arrival(self) -> None:
+        self._receipt.arrivals += 1
+        self._report(arrived=True, backlog=self.journal.unsent_bytes(self._receipt))
 
     def _save(self) -> None:
+        self.journal.forget_delivered(self._receipt)
         try:
-            self._journal.save_receipt(self._address, self._receipt)
+            self.journal.save_receipt(self._address, self._receipt)
             self._receipt_is_saved = True
-        except OSError:  # a full disk is one more reason to get the data out
+        except OSError:  # A full disk is one more reason to get the data out.
             self._receipt_is_saved = False
 
-    def _report_backlog(self, receipt: Receipt) -> None:
-        sent = sum(receipt.offsets.values())
-        if sent != self._sent:
-            self._sent = sent
-            self._report(sent=sent, backlog=self._journal.unsent_bytes(receipt))
+    def _answer(self, requests: list[Request], refusal: str | None) -> None:
+        ids = self._receipt.run_id, self._receipt.experiment_id
+        with self._requests_lock:
+            self._end(requests, refusal=refusal, ids=ids)
 
-    def _describe(self, error: Exception) -> str:
-        text = redact_text(
-            str(error).replace(self._uri, self._address), uris.passwords_in(self._uri)
-        )
-        return f"{' '.join(text.split())[:400].rstrip('.') or type(error).__name__}."
+    def _end(self, requests: list[Request], **news: Any) -> None:
+        self._requests = [each for each in self._requests if each not in requests]
+        for request in requests:
+            request.report(done=True, **news)
+
+    def _report(self, **news: Any) -> None:
+        for request in self._requests:
+            request.report(**news)
+
+
+def _is_reached(goal: Goal, left: list[Attempts]) -> bool:
+    if goal is Goal.FINISH:
+        return all(each.rejections >= _REJECTIONS_WORTH_WAITING_FOR for each in left)
+    return goal is Goal.TRY and all(each.failures for each in left)

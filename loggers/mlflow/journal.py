@@ -1,43 +1,39 @@
 """A run's journal on disk: what the logger wrote, and how much of it each store has."""
 
+import bisect
 import hashlib
+import math
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock
 
 from lightmeter.loggers.files import read_json, write_json
-from lightmeter.loggers.mlflow.records import Record
+from lightmeter.loggers.mlflow import receipt as receipts
+from lightmeter.loggers.mlflow.receipt import Receipt
 from lightmeter.loggers.run_folder import RunFolder
 
 FORMAT_VERSION = 1
 HEADER = "lightmeter-journal.json"
 DELIVERED_JOURNALS_KEPT = 100
+_MOST_UNWRITTEN_LINES = 200_000
 
 
 class Refusal(Exception):
     """Delivery cannot go on until somebody acts. The message names cause and cure."""
 
 
-@dataclass
-class Receipt:
-    """What one store has received of a journal."""
-
-    run_id: str | None = None
-    experiment_id: str | None = None
-    status: str | None = None
-    made_by_visit: bool = False
-    offsets: dict[str, int] = field(default_factory=dict)
-    set_aside: list[Record] = field(default_factory=list)
-
-
 class Journal(RunFolder):
     """A header, one segment of records for each time the run was opened, and files to upload."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        # By segment, the lines that a full disk refused, each with the place that it would have.
+        self._unwritten: dict[str, list[tuple[int, bytes]]] = {}
 
     @property
     def files(self) -> Path:
@@ -55,7 +51,7 @@ class Journal(RunFolder):
     def header(self) -> dict[str, Any]:
         """The description of the run."""
         header: dict[str, Any] | None = read_json(self.path / HEADER)
-        if header is None:
+        if not isinstance(header, dict) or not isinstance(header.get("version"), int):
             raise Refusal(f"{self.path / HEADER} is missing or damaged. Restore it from a copy.")
         if header["version"] > FORMAT_VERSION:
             raise Refusal(f"The journal has format {header['version']}. Upgrade lightmeter.")
@@ -70,22 +66,39 @@ class Journal(RunFolder):
         last = max((int(path.name[:6]) for path in self.segments()), default=0)
         return self.path / f"{last + 1:06}-{uuid.uuid4().hex[:8]}.jsonl"
 
-    def unsent_lines(self, segments: list[Path], receipt: Receipt) -> Iterator[tuple[str, bytes]]:
-        """Each whole line past the receipt, with its segment's name. A torn end is left out."""
-        for segment in segments:
-            with segment.open("rb") as file:
-                file.seek(receipt.offsets.get(segment.name, 0))
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        break
-                    yield segment.name, line
+    def lines(self, segment: str, start: int, end: float = math.inf) -> Iterator[tuple[int, bytes]]:
+        """Each whole line between two places, with its own. A torn end is left out."""
+        with suppress(FileNotFoundError), (self.path / segment).open("rb") as file:
+            file.seek(start)
+            for line in file:
+                if start >= end or not line.endswith(b"\n"):
+                    break
+                yield start, line
+                start += len(line)
+        unwritten = self._unwritten.get(segment, [])
+        for at in range(bisect.bisect_left(unwritten, (start,)), len(unwritten)):
+            if unwritten[at][0] >= end:
+                break
+            yield unwritten[at]
+
+    def remember(self, segment: str, place: int, line: bytes) -> None:
+        """Keep in memory a line that its writer could not put on the disk."""
+        if len(unwritten := self._unwritten.setdefault(segment, [])) < _MOST_UNWRITTEN_LINES:
+            unwritten.append((place, line))
+
+    def forget_delivered(self, receipt: Receipt) -> None:
+        """Free the memory of the remembered lines that have arrived."""
+        for segment, unwritten in list(self._unwritten.items()):
+            needed = [parcel.start for parcel in receipt.set_aside if parcel.segment == segment]
+            start = min([receipt.offsets.get(segment, 0), *needed])
+            del unwritten[: bisect.bisect_left(unwritten, (start,))]
 
     def unsent_bytes(self, receipt: Receipt) -> int:
         """The size of the backlog."""
         total = 0
         for segment in self.segments():
             with suppress(FileNotFoundError):  # another sender has just finished the job
-                total += segment.stat().st_size - receipt.offsets.get(segment.name, 0)
+                total += max(segment.stat().st_size - receipt.offsets.get(segment.name, 0), 0)
         return total
 
     def sending_lock(self, store: str) -> BaseFileLock:
@@ -94,11 +107,28 @@ class Journal(RunFolder):
 
     def receipt(self, store: str) -> Receipt:
         """What `store`, a secret-free URI, has received."""
-        return Receipt(**read_json(self._receipt_path(store)) or {})
+        path = self._receipt_path(store)
+        stored = read_json(path)
+        if isinstance(stored, dict) and stored.get("version", 1) > receipts.VERSION:
+            raise Refusal(f"{path} has format {stored['version']}. Upgrade lightmeter.")
+        return receipts.from_json(stored, path.with_suffix(".jsonl"))
 
     def save_receipt(self, store: str, receipt: Receipt) -> None:
         """Record what `store` has received."""
-        write_json(self._receipt_path(store), asdict(receipt))
+        write_json(self._receipt_path(store), receipts.to_json(receipt))
+
+    def is_abandoned(self, store: str, workspace: str | None) -> bool:
+        """Whether a job that is gone left records which it meant to send to this store."""
+        if not self.segments():
+            return False
+        header = self.header()
+        is_online = header.get("online", self._receipt_path(store).exists())
+        place = header["tracking_uri"], header.get("workspace", workspace)
+        return is_online and place == (store, workspace) and not self.has_writer()
+
+    def neighbours(self) -> list["Journal"]:
+        """The journals of its `save_dir`, itself included."""
+        return [Journal(path.parent) for path in self.path.parent.glob(f"*/{HEADER}")]
 
     def discard(self, delivered: list[Path]) -> None:
         """Delete delivered records, unless the run was reopened. The rest serves a resume."""
@@ -106,15 +136,14 @@ class Journal(RunFolder):
             try:
                 if self.segments() == delivered:
                     shutil.rmtree(self.files, ignore_errors=True)
-                    for segment in delivered:
+                    for segment in (*delivered, *self.path.glob("receipt-*.jsonl")):
                         segment.unlink()
             finally:
                 self.release()
 
     def prune_neighbours(self) -> None:
         """Delete what remains of the oldest delivered journals beside this one."""
-        beside = [Journal(path.parent) for path in self.path.parent.glob(f"*/{HEADER}")]
-        delivered = [journal for journal in beside if not journal.segments()]
+        delivered = [journal for journal in self.neighbours() if not journal.segments()]
         delivered.sort(key=lambda journal: journal.path.stat().st_mtime, reverse=True)
         for journal in delivered[DELIVERED_JOURNALS_KEPT:]:
             if journal.claim(patience=0) and not journal.segments():

@@ -1,12 +1,14 @@
-"""What is known of a journal's delivery, and how long it is worth waiting for."""
+"""What is asked of a delivery, what is known of it, and how long it is worth waiting for."""
 
+import enum
 import logging
 import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from lightmeter.loggers.mlflow import uris
@@ -14,11 +16,30 @@ from lightmeter.loggers.mlflow import uris
 log = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 15.0
-_LONGEST_START = 600.0  # importing MLflow and creating a SQLite file, on a crowded machine
+SECOND_WAIT = 2.0  # for a store that has already used up its time
+REPLY_MARK = b"lightmeter reply "  # Start-up code may print to the sender's output too.
+_LONGEST_START = 120.0  # importing MLflow, on a crowded machine
 _FIRST_REPLY = 4.0
-_SECOND_WAIT = 2.0
 _SHOW_EVERY = 2.0
 _WORTH_SHOWING = 10_000  # bytes
+_MOST_MESSAGES = 10
+
+
+class Goal(enum.Enum):
+    """When a request to the sender is done."""
+
+    FOLLOW = "follow"  # when the writer says so, or dies
+    TRY = "try"  # when all that was written has been tried
+    FINISH = "finish"  # when all has arrived, or the store keeps rejecting the rest
+
+
+@dataclass(eq=False)
+class Request:
+    """A goal, and who hears the news on the way: the arguments of `Progress.update`, and `done`."""
+
+    goal: Goal
+    report: Callable[..., None]
+    ends_following: bool = False
 
 
 def say(message: str) -> None:
@@ -28,102 +49,102 @@ def say(message: str) -> None:
 
 
 class Progress:
-    """Collects the news from a journal's deliveries."""
+    """Collects the news of a journal's delivery. Unless `is_quiet`, the user hears of trouble."""
 
-    def __init__(self, journal: Path, uri: str) -> None:
+    def __init__(self, journal: Path, uri: str, is_quiet: bool = False) -> None:
         self.journal, self.uri = journal, uri
         self.address = uris.without_secrets(uri)
         self.sync_options: list[str] = []
-        self.refusal: str | None = None
-        self.outage: str | None = None
+        self.ids: Sequence[str | None] = None, None  # of the run and its experiment
+        self.refusal: str | None = None  # why the last request ended with something left
+        self.trouble: str | None = None  # the latest failure
+        self.is_in_outage = self.has_given_up = False
+        self.advanced_at = 0.0
+        self._is_quiet = is_quiet
         self._changed = threading.Condition()
         self._told: set[str] = set()
-        self._sent = self._backlog = 0
-        self._ready_at: float | None = None
-        self._advanced_at = self._busy_until = 0.0
-        self._given_up = False
+        self._backlog = 0
+        self._is_starting = True
+        self._ready_at = self._first_ready_at = self._busy_until = 0.0
 
     def update(
         self,
         *,
         ready: bool = False,
-        sent: int | None = None,
+        arrived: bool = False,
         backlog: int = 0,
         busy_for: float | None = None,
+        ids: Sequence[str | None] | None = None,
         outage: str | None = None,
+        trouble: str | None = None,
+        about: str = "",
         notice: str | None = None,
         refusal: str | None = None,
     ) -> None:
         """Take in one piece of news, and pass on at once what the user can act on."""
         with self._changed:
             now = time.monotonic()
-            if ready and self._ready_at is None:
-                self._ready_at = now
-            if sent is not None and sent > self._sent:
-                self._sent, self._backlog, self._advanced_at = sent, backlog, now
-                self._given_up, self.outage = False, None
+            if ready:
+                self._is_starting, self._ready_at = False, now
+                self._first_ready_at = self._first_ready_at or now
+            if arrived:
+                self._backlog, self.advanced_at = backlog, now
+                self.is_in_outage = False
             if busy_for is not None:
                 self._busy_until = now + busy_for
-            self.outage = outage or self.outage
-            self.refusal = refusal or self.refusal
+            if outage or trouble:
+                self.trouble, self.is_in_outage = outage or trouble, bool(outage)
+            self.ids, self.refusal = ids or self.ids, refusal or self.refusal
             self._changed.notify_all()
         if outage:
             self._tell("The store does not answer. Logging goes on, into the journal.")
+        if trouble:
+            self._tell(f"{trouble} Nothing is lost: the sender keeps trying.", about)
         if notice:
             self._tell(notice)
-        if refusal:
-            self._tell(self.refused())
-
-    def forget_refusal(self) -> None:
-        """Before a new attempt. If that is refused too, the user hears it again."""
-        self._told.discard(self.refused())
-        self.refusal = None
 
     def expect_start(self) -> None:
-        """A new sender is starting, which is no fault of the store's."""
-        self._ready_at = None
+        """A request is on its way. A sender that has yet to start is no fault of the store's."""
+        self._is_starting = True
 
     def wait(self, until: Callable[[], bool], timeout: float) -> bool:
-        """Wait while the store takes data, and through `timeout` seconds in which it takes none.
-
-        A store that has already used up its time gets only a moment more.
-        """
+        """Wait while data arrives, and through `timeout` seconds in which none does."""
         started = shown = time.monotonic()
         with self._changed:
             while not until():
                 now = time.monotonic()
                 if now > self._deadline(started, timeout):
-                    self._given_up = True
+                    self.has_given_up = True
                     return False
-                if self._advanced_at > shown + _SHOW_EVERY and self._backlog > _WORTH_SHOWING:
+                if self.advanced_at > shown + _SHOW_EVERY and self._backlog > _WORTH_SHOWING:
                     shown = now
                     left = f"{self._backlog / 1000:,.0f} kB"
                     say(f"Sending to MLflow at {self.address}: {left} to go")
                 self._changed.wait(0.1)
+        self.has_given_up = False
         return True
 
     def undelivered(self) -> str:
         """The message for a wait that ended with data left: why, and how to finish the job."""
-        cause = self.outage or "It gave no reply."
+        cause = self.refusal or self.trouble or "It gave no reply."
         return f"MLflow at {self.address} has not received everything. {cause} {self._way_out()}"
 
-    def refused(self) -> str:
-        """The message for a refusal: cause, cure, and how to finish the job."""
-        return f"{self.refusal} {self._way_out()}"
-
     def _deadline(self, started: float, timeout: float) -> float:
-        if self._ready_at is None:
+        if self._is_starting:
             return started + _LONGEST_START
-        patience = min(timeout, _SECOND_WAIT) if self._given_up else timeout
-        quiet_since = max(started, self._advanced_at, self._busy_until)
-        return max(quiet_since + patience, self._ready_at + _FIRST_REPLY)
+        quiet_since = max(started, self._ready_at, self.advanced_at, self._busy_until)
+        is_spent = self.has_given_up and self.advanced_at < started
+        patience = min(timeout, SECOND_WAIT) if is_spent else timeout
+        return max(quiet_since + patience, self._first_ready_at + _FIRST_REPLY)
 
     def _way_out(self) -> str:
         command = shlex.join(["lightmeter", "sync", str(self.journal), *self.sync_options])
         hint = " (with credentials in MLFLOW_TRACKING_URI)" if self.uri != self.address else ""
         return f"The data is safe in the journal. To send it{hint}, run:\n  {command}"
 
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
+    def _tell(self, message: str, about: str | None = None) -> None:
+        """Once for each subject, however the store words its errors."""
+        subject = message if about is None else about
+        if not self._is_quiet and subject not in self._told and len(self._told) < _MOST_MESSAGES:
+            self._told.add(subject)
             log.warning(f"MLflow at {self.address}: {message}")

@@ -1,10 +1,13 @@
 """Everything that is said to MLflow. Each call is safe to repeat after a lost reply."""
 
 import itertools
+import json
+import math
 import os
-import re
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +15,16 @@ from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.utils.file_utils import local_file_uri_to_path
+from mlflow.utils.uri import is_local_uri
 from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH, MAX_TAG_VAL_LENGTH
 
 from lightmeter.loggers.inputs import storable
 from lightmeter.loggers.mlflow import tags, uris
-from lightmeter.loggers.mlflow.journal import Receipt, Refusal
+from lightmeter.loggers.mlflow.journal import Refusal
 from lightmeter.loggers.mlflow.keys import folder_name, mlflow_key, param_key
-from lightmeter.loggers.mlflow.records import Point
+from lightmeter.loggers.mlflow.receipt import Receipt
+from lightmeter.loggers.mlflow.records import POINTS, Item, Point
 
 # A run whose machine died stays RUNNING; only recent points show that somebody is writing it.
 _LIVE_WITHIN_MS = 120_000
@@ -26,37 +32,22 @@ _LIVE_WITHIN_MS = 120_000
 
 def connect(uri: str) -> MlflowClient:
     """A client for the store. A new SQLite file appears whole, however many jobs want it."""
-    database = uris.sqlite_file(uri)
-    if database and not (database.exists() and database.stat().st_size):
+    if database := uris.missing_database(uri):
         with FileLock(f"{database}.lock"):
-            if not (database.exists() and database.stat().st_size):
+            if uris.missing_database(uri):
                 with tempfile.TemporaryDirectory(dir=database.parent, prefix=".mlflow") as drafts:
-                    MlflowClient(uris.resolve("sqlite:///draft", Path(drafts))).search_experiments()
+                    draft = MlflowClient(uris.resolve("sqlite:///draft", Path(drafts)))
+                    draft.search_experiments()
+                    draft._tracking_client.store.engine.dispose()  # Windows moves no open file.
                     os.replace(Path(drafts, "draft"), database)
     return MlflowClient(uri)
-
-
-def http_status(error: Exception) -> int:
-    """The status that an error stands for; 500 if it is a failure to get any answer."""
-    if (response := getattr(error, "response", None)) is not None:
-        return int(getattr(response, "status_code", 500))
-    if not isinstance(error, MlflowException):
-        return 500
-    # MLflow reports statuses that it has no name for, such as 413, only in its message.
-    quoted = re.search(r"failed with error code (\d{3})", error.message)
-    return int(quoted[1] if quoted else error.get_http_status_code())  # type: ignore[no-untyped-call]
-
-
-def is_rejection(error: Exception) -> bool:
-    """Whether the store answered no, so that asking again would not help."""
-    status = http_status(error)
-    return 400 <= status < 500 and status not in (408, 409, 425, 429, 499)
 
 
 class Store:
     """One MLflow store."""
 
     def __init__(self, uri: str) -> None:
+        self.uri = uri
         self._client = connect(uri)
         self._database = uris.sqlite_file(uri)
 
@@ -75,26 +66,61 @@ class Store:
                 run_name=header["run_name"] and storable(header["run_name"]),
             )
         _require_active(run)
-        self._extend_tag(run, tags.JOURNALS, header["key"])
+        with suppress(MlflowException):  # Only a later resume needs it, and a full run refuses it.
+            self._extend_tag(run, tags.JOURNALS, header["key"])
         made_here = run.info.start_time == header["time"]
         receipt.run_id, receipt.experiment_id = run.info.run_id, run.info.experiment_id
         receipt.status = "RUNNING" if made_here else None
         receipt.made_by_visit = made_here and header["visit"]
 
-    def check_run(self, run_id: str) -> None:
-        """Raise unless the store answers and the run takes data."""
-        _require_active(self._client.get_run(run_id))
+    def send(self, run_id: str, items: Sequence[Item]) -> None:
+        """Send some points, or the items of one other record."""
+        contents = [item.content for item in items]
+        record = contents[0]
+        match items[0].label[0]:
+            case "params":
+                self.log_params(run_id, contents)
+            case "tags":
+                self.set_tags(run_id, contents)
+            case "tables":
+                self.list_tables(run_id, record["paths"])
+            case "status":
+                self.set_status(run_id, record["status"], record["time"])
+            case "resume":
+                self.note_resume(run_id, record["source"], record["step"], record["visit"])
+            case "parent":
+                with FileLock(Path(tempfile.gettempdir(), f"lightmeter-{record['key']}.lock")):
+                    self.join_parent(run_id, record["key"], record["name"], record["time"])
+            case _:
+                self.log_points(run_id, contents)
+
+    def missing(self, run_id: str, items: Sequence[Item], doubted: Sequence[str]) -> list[Item]:
+        """The items, less the points of the `doubted` kinds that it has. It raises in an outage.
+
+        The file store would keep such a point twice, and some servers refuse a second NaN.
+        """
+        run = self._run(run_id)
+        _require_active(run)
+        latest = {metric.key: metric.step for metric in run.data.to_proto().metrics}
+        points = [item.content for item in items if item.label[0] in doubted]
+        keys = {key for key, _, _, step in points if latest.get(mlflow_key(key), -math.inf) >= step}
+        stored = {point for key in keys for point in self._history(run_id, key)}
+        return [
+            item
+            for item in items
+            if item.label[0] not in POINTS or _comparable(*item.content) not in stored
+        ]
 
     def log_points(self, run_id: str, points: Iterable[Point]) -> None:
-        """The store keeps one copy of points that agree in key, value, time and step."""
+        """An SQL store keeps one copy of points that agree in key, value, time and step."""
         metrics = [Metric(mlflow_key(key), value, time, step) for key, value, time, step in points]
-        if any(abs(metric.step) >= 2**63 for metric in metrics):  # else a 500, retried for ever
+        if any(abs(metric.step) >= 2**63 for metric in metrics):  # else a 500 that says nothing
             raise MlflowException.invalid_parameter_value("A step must fit in 64 bits.")
         self._client.log_batch(run_id, metrics=metrics, synchronous=True)
 
     def log_params(self, run_id: str, pairs: Iterable[tuple[str, str]]) -> None:
         """A param that already has another value gets a numbered key beside it."""
-        stored = self._client.get_run(run_id).data.params
+        stored = self._run(run_id).data.params
         params = []
         for key, text in pairs:
             value = storable(text)[:MAX_PARAM_VAL_LENGTH]
@@ -110,6 +136,19 @@ class Store:
         ]
         self._client.log_batch(run_id, tags=run_tags, synchronous=True)
 
+    def list_tables(self, run_id: str, paths: Iterable[str]) -> None:
+        """Add to the artifacts that MLflow's table view opens, as many as its tag has room for."""
+        listed = json.loads(self._run(run_id).data.tags.get(tags.TABLES, "[]"))
+        for entry in ({"path": path, "type": "table"} for path in paths):
+            if entry not in listed and len(json.dumps([*listed, entry])) <= MAX_TAG_VAL_LENGTH:
+                listed.append(entry)
+        self.set_tags(run_id, [(tags.TABLES, json.dumps(listed))])
+
+    def artifact_folder(self, run_id: str) -> Path | None:
+        """Where the run's artifacts are, if that is on a file system."""
+        uri = self._run(run_id).info.artifact_uri
+        return Path(local_file_uri_to_path(uri)) if is_local_uri(uri, False) else None  # type: ignore[no-untyped-call]
+
     def upload(self, run_id: str, file: Path, folder: str) -> None:
         """Copy a file into a folder of the run's artifacts."""
         self._client.log_artifact(run_id, str(file), folder or None)
@@ -123,7 +162,7 @@ class Store:
 
     def note_resume(self, run_id: str, source: dict[str, Any], step: int, visit: bool) -> None:
         """Tag the run with where it resumed, or with the run that it branched from."""
-        run = self._client.get_run(run_id)
+        run = self._run(run_id)
         if source["key"] in run.data.tags.get(tags.JOURNALS, ""):
             if not visit:
                 self._extend_tag(run, tags.RESUMED_AT, str(step))
@@ -134,9 +173,8 @@ class Store:
 
     def join_parent(self, run_id: str, key: str, name: str, time: int) -> None:
         """Nest the run under the parent with this key, which the first child creates."""
-        experiment = self._client.get_run(run_id).info.experiment_id
-        query = f"tags.`{tags.GROUP}` = '{key}'"
-        parents = self._client.search_runs([experiment], query)
+        experiment = self._run(run_id).info.experiment_id
+        parents = self._tagged(experiment, tags.GROUP, key, ViewType.ACTIVE_ONLY)
         parent = (
             parents[-1]
             if parents
@@ -147,13 +185,37 @@ class Store:
 
     def _find(self, identity: dict[str, Any]) -> Run | None:
         if identity["run_id"]:
-            return self._client.get_run(identity["run_id"])
+            return self._run(identity["run_id"])
         experiment = self._client.get_experiment_by_name(identity["experiment"])
         if experiment is None or not identity["key"].isalnum():
             return None
-        query = f"tags.`{tags.JOURNALS}` LIKE '%{identity['key']}%'"
-        runs = self._client.search_runs([experiment.experiment_id], query, ViewType.ALL)
+        runs = self._tagged(experiment.experiment_id, tags.JOURNALS, identity["key"], ViewType.ALL)
         return runs[-1] if runs else None
+
+    def _tagged(self, experiment: str, tag: str, word: str, view: Any) -> list[Run]:
+        """The runs with a word in a tag, newest first. GitLab answers any search with all runs."""
+        query = f"tags.`{tag}` LIKE '%{word}%'"
+        found: list[Run] = []
+        tokens: list[str | None] = [None]
+        while len({*tokens}) == len(tokens):  # The last page's token is None again.
+            page = self._client.search_runs([experiment], query, view, page_token=tokens[-1])
+            found += [run for run in page if word in run.data.tags.get(tag, "").split()]
+            tokens.append(page.token or None)
+        return found
+
+    def _run(self, run_id: str) -> Run:
+        run = self._client.get_run(run_id)
+        if run.info.run_id != run_id:
+            raise ConnectionError("Its reply is not the run that was asked for.")
+        return run
+
+    def _history(self, run_id: str, key: str) -> Iterator[tuple[Any, ...]]:
+        """A key's stored points; none if the store will not tell, and then they are sent again."""
+        for _ in range(3):
+            with suppress(MlflowException):
+                points = self._client.get_metric_history(run_id, mlflow_key(key))
+                return (_comparable(key, each.value, each.timestamp, each.step) for each in points)
+        return iter(())
 
     def _experiment_id(self, header: dict[str, Any]) -> str:
         name, location = header["experiment"], header["artifact_location"]
@@ -179,7 +241,15 @@ class Store:
             self.set_tags(run.info.run_id, [(key, " ".join([*words, word]))])
 
 
+def _comparable(key: str, value: float, time: int, step: int) -> tuple[Any, ...]:
+    """A point as every store gives it back: SQL has no infinity, and NaN equals nothing."""
+    largest = sys.float_info.max
+    return key, None if math.isnan(value) else min(max(value, -largest), largest), time, step
+
+
 def _require_active(run: Run) -> None:
+    if not run.info.run_id:
+        raise ConnectionError("Its reply holds no run.")
     if run.info.lifecycle_stage == "deleted":
         raise Refusal(
             "The run or its experiment is deleted. Restore it with "

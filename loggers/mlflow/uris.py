@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from lightmeter.loggers.redaction import is_secret_name
+from lightmeter.loggers.secrets import is_secret
 
 _SQLITE = "sqlite:///"
 _USER = re.compile(r"(?<=://)([^/:@]*)(?::(?!\d+/)(.*))?@")
@@ -41,6 +41,12 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(str(make_url(uri).database))
 
 
+def missing_database(uri: str) -> Path | None:
+    """The SQLite file, if it is yet to be made."""
+    file = sqlite_file(uri)
+    return None if file is None or (file.exists() and file.stat().st_size) else file
+
+
 def _spelt(folder: Path) -> str:
     """A folder as SQLAlchemy reads it back: some releases unescape a path, and others do not."""
     for text in (re.sub("[%?]", lambda match: f"%{ord(match[0]):X}", str(folder)), str(folder)):
@@ -55,7 +61,7 @@ def without_secrets(uri: str) -> str:
     keep_user = not uri.startswith("http")
     bare = _USER.sub(lambda match: f"{match[1]}@" if keep_user else "", uri, count=1)
     address, _, query = bare.partition("?")
-    options = [pair for pair in query.split("&") if not is_secret_name(pair.partition("=")[0])]
+    options = [pair for pair in query.split("&") if not is_secret(*pair.partition("=")[::2])]
     return f"{address}?{'&'.join(options)}".removesuffix("?")
 
 

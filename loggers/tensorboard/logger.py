@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
+import pytorch_lightning
 from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.loggers.logger import rank_zero_experiment
 from lightning.pytorch import loggers as stock
@@ -21,13 +21,14 @@ from torch.utils.tensorboard import SummaryWriter, summary
 
 from lightmeter.loggers.files import LocalLog, RemoteLog
 from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
-from lightmeter.loggers.redaction import redact, redact_text
+from lightmeter.loggers.redaction import plain, redact_keeping_types, redact_text
 from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger, is_rank_zero
 from lightmeter.loggers.run_folder import RunFolder
-from lightmeter.loggers.tensorboard import events
+from lightmeter.loggers.tensorboard import events, hparams_file
 from lightmeter.loggers.tensorboard.writer import SharedFileWriter, SharedSummaryWriter
 
 _WRITER_OPTIONS = ("comment", "purge_step", "max_queue", "flush_secs", "filename_suffix")
+_EVALUATED = ".evaluated-at-"
 
 
 class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
@@ -125,7 +126,9 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
         `metrics` are logged, and become the tab's only columns; without them it offers all.
         """
-        self.hparams.update(redact(params or {}))
+        self.hparams.update(
+            redact_keeping_types(vars(params) if isinstance(params, Namespace) else params or {})
+        )
         if metrics is None:
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
@@ -145,19 +148,45 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_experiment": None}
 
-    def _reserve_version(self) -> int:
-        first = self._get_next_version()
-        if self._local and is_rank_zero():
-            with self._guard():
-                Path(self.root_dir).mkdir(parents=True, exist_ok=True)
-                for version in itertools.count(first):
-                    with suppress(FileExistsError):
-                        self._path_of(version).mkdir()
-                        return version
-        return first
+    def _reserve_version(self) -> int | str:
+        with self._guard():
+            first = self._get_next_version()
+            if not (self._local and is_rank_zero()):
+                return first
+            Path(self.root_dir).mkdir(parents=True, exist_ok=True)
+            for version in itertools.count(first):
+                with suppress(FileExistsError):
+                    self._path_of(version).mkdir()
+                    return version
+        # Storage that cannot be listed may hold any number.
+        return self._get_next_version() if self._local else f"version_{self._run['key'][:8]}"
 
     def _path_of(self, version: int) -> Path:
         return Path(self.root_dir, f"version_{version}")
+
+    def _marks_of(self, version: int | str) -> str:
+        """How the files start that say at which steps a run was evaluated."""
+        folder = version if isinstance(version, str) else f"version_{version}"
+        return os.path.join(self.root_dir, folder, self.sub_dir or "", _EVALUATED)
+
+    def _on_evaluating(self, step: int) -> None:
+        if self._file:
+            self._put(f"{self._marks_of(self.version)}{step}", b"")
+
+    def _was_evaluated_after(self, origin: Origin) -> bool:
+        folder = os.path.dirname(self._marks_of(origin.run["version"]))
+        with self._guard():
+            self._fs.invalidate_cache(folder)
+            names = self._fs.ls(folder, detail=False) if self._fs.exists(folder) else []
+            steps = (os.path.basename(name).partition(_EVALUATED)[2] for name in names)
+            return any(int(step) > origin.step for step in steps if step.isdigit())
+        return True
+
+    def _put(self, path: str, content: bytes) -> None:
+        if isinstance(self._file, RemoteLog):
+            self._file.put(path, content)
+        else:
+            Path(path).write_bytes(content)
 
     def _is_current(self, run: Identity) -> bool:
         # Numbers are given out again once a folder is deleted, so a key tells such runs apart.
@@ -174,6 +203,12 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         return run["root"] == self._run["root"] and isinstance(run["version"], int)
 
     def _take_over(self, origin: Origin) -> bool:
+        if (
+            not origin.training
+            and self._could_write(origin.run)
+            and self._was_evaluated_after(origin)
+        ):
+            return False  # TensorBoard would hide the later values behind those of an earlier step.
         if not self._local:  # no lock tells a dead writer from a live one, so replace nothing
             return self._could_write(origin.run) and origin.stage == "test"
         if origin.stage == "validate" and (folder := self._folder_of(origin.run)):
@@ -188,26 +223,30 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
                 self._path_of(self._run["version"]).rmdir()
         self._run = run
 
+    def _another_run(self) -> Identity:
+        return self._run | {"version": None, "key": uuid.uuid4().hex}
+
     def _renew(self, wanted: Origin | None) -> None:
         if self._begun:
-            self._run = self._run | {"version": None, "key": uuid.uuid4().hex}
+            self._run = self._another_run()
             self._hparams_unwritten = bool(self.hparams)
 
     def _open_file(self) -> LocalLog | RemoteLog:
         # TensorBoard reads a run's files in the order of their names.
         suffix = self._kwargs.get("filename_suffix", "")
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}{suffix}"
-        self._fs.makedirs(self.log_dir, exist_ok=True)
         file: LocalLog | RemoteLog
         if self._local:
+            os.makedirs(self.log_dir, exist_ok=True)
             self._folder = self._folder or RunFolder(Path(self.log_dir))
             self._folder.claim()
             Path(self.log_dir, f".run-{self._run['key']}").touch()
             file = LocalLog(Path(self.log_dir, name), self._guard)
+            file.write(events.file_header())
         else:
             every = self._kwargs.get("flush_secs", 10)
-            file = RemoteLog(self._fs, f"{self.log_dir}/{name}", self._guard, every)
-        file.write(events.file_header())
+            path = f"{self.log_dir}/{name}"
+            file = RemoteLog(self._fs, path, events.file_header(), self._guard, every)
         if self._purge_step is not None:
             file.write(events.restart(self._purge_step))
             self._purge_step = None
@@ -222,16 +261,15 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         self._hparams_unwritten = False
         columns = {
             storable(key): value if isinstance(value, int | float) else storable(str(value))
-            for key, value in flatten(self.hparams).items()
+            for key, value in flatten(plain(self.hparams)).items()
         }
         layout, start, end = summary.hparams(columns, self._hparam_metrics)  # type: ignore[no-untyped-call]
         for part in [layout, start, end] if self._hparam_metrics else [start]:
             self._write(events.encode(Event(wall_time=time.time(), summary=part)))
-        content = yaml.safe_dump(self.hparams, allow_unicode=True, encoding="utf-8")
         path = f"{self.log_dir}/{self.NAME_HPARAMS_FILE}"
         with self._guard():
             if not (self._visiting and self._fs.exists(path)):
-                self._fs.pipe_file(path, content)
+                self._put(path, hparams_file.encode(self.hparams))
 
     def _resume_record(self, source: Identity, step: int) -> bytes:
         if self._is_current(source):
@@ -246,3 +284,7 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         if self._experiment is not None:
             with self._guard():
                 self._experiment.close()
+
+
+# For code that imports that package, and asks `isinstance`.
+pytorch_lightning.loggers.TensorBoardLogger.register(TensorBoardLogger)

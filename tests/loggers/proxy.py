@@ -3,16 +3,30 @@
 import http.client
 import socket
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
+
+
+class Reply(NamedTuple):
+    """What the proxy answers in the server's place, or, if `is_relayed`, after the server has."""
+
+    status: int
+    body: bytes = b""
+    is_relayed: bool = False
 
 
 class Proxy:
-    """`fault(method, path, body)` gives None, a status, "hang" or "drop" (the reply)."""
+    """`fault(method, path, body)` gives None, a status, a `Reply`, "hang" or "drop" (the reply).
+
+    `edit(path, body)` changes a request on its way. `stored` has the bodies that the server took.
+    """
 
     def __init__(self, upstream_port):
         self.upstream_port = upstream_port
         self.fault = lambda method, path, body: None
-        self.requests = []
+        self.edit = lambda path, body: body
+        self.requests, self.stored = [], []
         self.released = threading.Event()
         self.port = free_port()
         self.uri = f"http://127.0.0.1:{self.port}"
@@ -36,23 +50,30 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         proxy = self.server.proxy
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        proxy.requests.append((self.path, self.headers.get("Authorization")))
+        proxy.requests.append((self.path, self.headers))
         fault = proxy.fault(self.command, self.path, body)
         if fault == "hang":
             proxy.released.wait()
         elif isinstance(fault, int):
             self.send_error(fault)
         else:
-            upstream = http.client.HTTPConnection("127.0.0.1", proxy.upstream_port)
-            upstream.request(self.command, self.path, body, dict(self.headers))
-            reply = upstream.getresponse()
-            content = reply.read()
-            upstream.close()
+            if not isinstance(fault, Reply) or fault.is_relayed:
+                true = self.ask_upstream(proxy, proxy.edit(self.path, body))
             if fault != "drop":
+                reply = fault or true
                 self.send_response(reply.status)
-                self.send_header("Content-Length", str(len(content)))
+                self.send_header("Content-Length", str(len(reply.body)))
                 self.end_headers()
-                self.wfile.write(content)
+                self.wfile.write(reply.body)
+
+    def ask_upstream(self, proxy, body):
+        with closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream_port)) as upstream:
+            headers = dict(self.headers) | {"Content-Length": str(len(body))}
+            upstream.request(self.command, self.path, body, headers)
+            reply = upstream.getresponse()
+            if reply.status == 200:
+                proxy.stored.append(body)
+            return Reply(reply.status, reply.read())
 
     do_GET = do_POST = do_PUT = do_PATCH = relay
 

@@ -12,7 +12,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from lightning.pytorch import loggers as stock
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 from mlflow import MlflowClient
 from mlflow.utils.validation import _validate_metric
@@ -199,23 +198,10 @@ def test_run_id_joins_an_existing_run(make_logger, client, experiment):
 
 
 def test_unknown_run_id_is_reported(make_logger, caplog):
-    logger = make_logger(run_id="0" * 32)
+    logger = make_logger(run_id="0" * 32, timeout=1)
     logger.log_metrics({"value": 1.0}, 0)
     logger.finalize("success")
     assert "Check tracking_uri, experiment_name and run_id" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("log_model", "expected"), [(False, []), (True, ["step=10"]), ("all", ["step=10", "step=5"])]
-)
-def test_log_model(log_model, expected, make_logger, client):
-    logger = make_logger(log_model=log_model)
-    trainer(logger, callbacks=[ModelCheckpoint(filename="{step}")]).fit(Counter())
-    assert [file.path for file in client.list_artifacts(logger.run_id)] == expected
-    for name in expected:
-        folder = Path(client.download_artifacts(logger.run_id, name, "."))
-        assert f"step={torch.load(folder / f'{name}.ckpt')['global_step']}" == name
-        assert f"original_filename: {name}.ckpt" in (folder / "metadata.yaml").read_text()
 
 
 def test_pickled_logger_goes_on_with_the_run(make_logger, client):

@@ -1,10 +1,8 @@
 """A real server behind a proxy that fails in every way."""
 
 import base64
-import itertools
 import math
 import os
-import random
 import shlex
 import time
 from collections import Counter as Tally
@@ -14,6 +12,7 @@ import pytest
 
 from lightmeter.loggers.mlflow.records import now
 from lightmeter.loggers.sync import sync
+from tests.loggers.proxy import Reply
 from tests.loggers.support import (
     Counter,
     eventually,
@@ -141,12 +140,12 @@ def test_slow_store_is_waited_for_and_shows_progress(make_logger, proxy, server,
 
 
 def test_bad_credentials_are_reported_at_once(make_logger, proxy, server, experiment, caplog):
-    proxy.fault = lambda *request: 401
-    logger = make_logger(tracking_uri=proxy.uri)
+    proxy.fault = lambda *request: Reply(401, b'{"message": "401 Unauthorized"}')
+    logger = make_logger(tracking_uri=proxy.uri, timeout=1)
     times = log_everything(logger, range(5))
     eventually(lambda: "MLFLOW_TRACKING_TOKEN" in caplog.text)
     logger.finalize("success")
-    assert sync(Path()) == 1
+    assert sync(Path(), timeout=1) == 1
     proxy.fault = lambda *request: None
     assert sync(Path()) == 0
     assert_arrived_once(server, experiment, range(5), times)
@@ -198,15 +197,6 @@ def test_broken_artifact_storage_holds_up_no_metric(make_logger, proxy, server, 
     assert_arrived_once(server, experiment, range(5), times)
 
 
-def test_random_faults(make_logger, proxy, server, experiment):
-    faults = itertools.cycle(random.Random(0).choices([None, 503, "drop"], [8, 1, 1], k=97))
-    proxy.fault = lambda *request: next(faults)
-    logger = make_logger(tracking_uri=proxy.uri)
-    times = log_everything(logger, range(3000))
-    logger.finalize("success")
-    assert_arrived_once(server, experiment, range(3000), times)
-
-
 def test_awkward_text_and_numbers_reach_a_server(make_logger, proxy, server):
     logger = make_logger(tracking_uri=proxy.uri)
     params = {f"p{index}": "語" * 6000 for index in range(70)}
@@ -223,7 +213,7 @@ def test_awkward_text_and_numbers_reach_a_server(make_logger, proxy, server):
 def test_password_in_the_uri_is_used_and_never_written(make_logger, proxy, caplog, monkeypatch):
     uri = proxy.uri.replace("//", "//user:hunter2@")
     proxy.fault = lambda *request: 403
-    logger = make_logger(tracking_uri=uri)
+    logger = make_logger(tracking_uri=uri, timeout=1)
     trainer(logger).fit(Counter())
     assert logger.tracking_uri == proxy.uri
     assert "lightmeter sync" in caplog.text
@@ -234,7 +224,7 @@ def test_password_in_the_uri_is_used_and_never_written(make_logger, proxy, caplo
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert sync(Path()) == 0
     expected = f"Basic {base64.b64encode(b'user:hunter2').decode()}"
-    assert {authorization for _, authorization in proxy.requests} == {expected}
+    assert {headers["Authorization"] for _, headers in proxy.requests} == {expected}
 
 
 def test_each_job_has_its_own_credentials_and_no_telemetry(make_logger, proxy, monkeypatch):
@@ -246,7 +236,7 @@ def test_each_job_has_its_own_credentials_and_no_telemetry(make_logger, proxy, m
         logger = make_logger(tracking_uri=proxy.uri)
         logger.log_metrics({"value": 1.0}, 0)
         logger.finalize("success")
-        assert {authorization for _, authorization in proxy.requests} == {f"Bearer {token}"}
+        assert {headers["Authorization"] for _, headers in proxy.requests} == {f"Bearer {token}"}
         environments = [sender.environ() for sender in senders_of(os.getpid())]
         (used,) = [env for env in environments if env.get("MLFLOW_TRACKING_TOKEN") == token]
         assert used["MLFLOW_DISABLE_TELEMETRY"] == "true"

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from omegaconf.resolvers import oc
 
-from lightmeter.loggers import TensorBoardLogger, redact
+from lightmeter.callbacks import RunRecorder
+from lightmeter.loggers import TensorBoardLogger, redact, variables
 from lightmeter.loggers.mlflow.uris import without_secrets
 from lightmeter.loggers.sync import sync
 
@@ -51,6 +53,18 @@ def test_secret_is_hidden_at_any_depth(name, parents):
         OmegaConf.create({"db": {"password": SECRET}, "note": "with ${db.password}"}),
         OmegaConf.create({"password": "short", "broken": "${nowhere}"}),
         OmegaConf.create({"harmless": "${oc.env:SERVICE_TOKEN}"}),
+        {"db": {"pass": "short"}, "db_pw": "short", "mysql_pass": "short", "apikey": "short"},
+        {"wandb": {"key": "short"}, "github_pat": "short", "api_key_prod": "short"},
+        {"hf_token_write": SECRET},
+        {"env": [{"name": "DB_PASSWORD", "value": "short"}]},
+        {"headers": [["X-Api-Key", "short"]], "auth": ("me", "short")},
+        {"command": "fetch --password short --out x", "curl": "curl -u me:short there"},
+        {"uri": "postgresql://u:12/short@db/x", "cache": "redis://:short@db/0"},
+        {"uri": f"https://host.invalid/v1?key={SECRET}", "sas": "https://h.invalid?sv=1&sig=short"},
+        {"azure": "AccountName=a;AccountKey=short==;E=x", "odbc": "Server=x;Pwd={short};"},
+        {"notify": "https://hooks.slack.com/services/T000/B000/short"},
+        {"credentials": {"user": "u", "pw": SECRET}, "dsn": f"host=db pw {SECRET}"},
+        {"header": "Authorization: Token short", "overrides": ["+db={password:short}"]},
     ],
 )
 def test_secret_is_hidden_in_any_form(config, monkeypatch):
@@ -73,10 +87,58 @@ def test_harmless_namesakes_are_kept():
         "monitor_key": "val/categorical_f1",
         "heads": {"token": {"width": 4}},
         "author": "unknown",
+        "pool_token": "cls",
+        "think_token": "<think>",
+        "two_pass": {"drop_token": 0.1},
+        "s3_key": "runs/3f9a1c0b7d2e4f68a1b2/model.ckpt",
+        "cache_key": "3f9a1c0b7d2e4f68",
+        "server": {"auth": "disabled"},
+        "prompt": "Predict the next token: cat",
+        "image": "docker://python:3.11@sha256:abcd",
+        "data": "abfss://training-data-container@account.invalid/x",
         "uri": "http://localhost:5000/a?b=c@d",
         "overrides": ["model.max_tokens=5", "tokenizer=bert"],
     }
     assert redact(config) == config
+
+
+@pytest.mark.parametrize(
+    "piece", ["http://host:80/a ", "a:", "token=", "--key ", "a://", '"', "eyJ"]
+)
+def test_long_text_is_redacted_to_its_end(piece):
+    """In quadratic time, each of these would take hours."""
+    assert SECRET not in redact(f"{piece * 100_000} ; password={SECRET}")
+
+
+def test_config_without_an_end_is_refused():
+    cyclic, deep, wide = {}, {}, [0] * 100
+    cyclic["self"] = [cyclic]
+    for _ in range(5000):
+        deep = {"inner": deep}
+    for _ in range(10):
+        wide = [wide] * 100
+    for config in (cyclic, deep, wide, OmegaConf.create({"a": {"x": "${b}"}, "b": {"y": "${a}"}})):
+        with pytest.raises(ValueError, match=r"contains itself.*ignore="):
+            redact(config)
+
+
+def test_value_from_the_environment_is_hidden_in_the_modules_hyperparameters(monkeypatch):
+    monkeypatch.setattr(variables, "_values", {})
+    monkeypatch.setenv("LAB_CONNECTION", SECRET)
+    config = OmegaConf.create({"model": {"connection": "${oc.env:LAB_CONNECTION}"}})
+    RunRecorder(config)
+    assert redact({**config.model}) == {"connection": "$LAB_CONNECTION"}
+
+
+def test_recorder_leaves_the_users_resolver_in_place(monkeypatch):
+    monkeypatch.setattr(variables, "_values", {})
+    OmegaConf.register_new_resolver("oc.env", lambda name: {"VAULT": SECRET}[name], replace=True)
+    try:
+        config = OmegaConf.create({"a": "at ${oc.env:VAULT}", "b": "${oc.env:UNSET}"})
+        assert RunRecorder(config).job.config == {"a": "at $VAULT", "b": "${oc.env:UNSET}"}
+        assert config.a == f"at {SECRET}"
+    finally:
+        OmegaConf.register_new_resolver("oc.env", oc.env, replace=True)
 
 
 @pytest.mark.parametrize(

@@ -4,26 +4,38 @@ import json
 import os
 import shutil
 import struct
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lightmeter.loggers.mlflow import journal, records
 from lightmeter.loggers.mlflow.delivery import Delivery
+from lightmeter.loggers.mlflow.progress import Goal, Request
+from lightmeter.loggers.mlflow.store import connect
 from lightmeter.loggers.sync import sync
 from tests.loggers.proxy import free_port
 from tests.loggers.support import history, line, runs_in, senders_of
 
 VERSION_1 = Path(__file__).parent / "journal_v1"
+RECEIPT_1 = Path(__file__).parent / "receipt_v1"
 
 
 def write(logger, steps):
     for step in steps:
         logger.log_metrics({"value": step}, step)
     return logger
+
+
+def finish(delivery):
+    """In this process, where a test's patches hold."""
+    ended = threading.Event()
+    delivery.take(Request(Goal.FINISH, lambda done=False, **news: done and ended.set()))
+    assert ended.wait(90)
 
 
 @given(st.dictionaries(st.text(), st.floats()), st.integers(-(2**63), 2**63 - 1))
@@ -67,6 +79,46 @@ def test_sync_to_another_store(make_logger, store, client, experiment):
     (run,) = runs_in(client, experiment)
     assert history(client, run.info.run_id) == line(range(3))
     assert not Path("mlflow.db").exists()
+
+
+def test_own_store_gets_everything_after_a_sync_elsewhere(make_logger, client, experiment):
+    logger = write(make_logger(offline=True), range(3))
+    logger.log_file("some notes", "notes.txt")
+    logger.finalize("success")
+    other = connect(elsewhere := f"sqlite:///{Path.cwd()}/other.db")
+    assert sync(Path(), elsewhere) == sync(Path()) == 0
+    for each in (other, client):
+        (run,) = runs_in(each, experiment)
+        assert history(each, run.info.run_id) == line(range(3))
+        assert [file.path for file in each.list_artifacts(run.info.run_id)] == ["notes.txt"]
+    assert not list(logger.journal_dir.glob("*.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"[]", b"5", b'{"kind": "metrics", "time": 1}', b'{"kind": "tags", "time": 1, "pairs": [5]}'],
+)
+def test_line_of_json_that_is_no_record(damage, make_logger, client, experiment):
+    logger = write(make_logger(offline=True), range(3))
+    logger.finalize("success")
+    (segment,) = logger.journal_dir.glob("*.jsonl")
+    segment.write_bytes(damage + b"\n" + segment.read_bytes())
+    assert sync(Path()) == 0
+    assert history(client, runs_in(client, experiment)[0].info.run_id) == line(range(3))
+
+
+def test_version_1_receipt_keeps_its_place_and_what_it_set_aside(store, client, experiment):
+    """Its store had taken all but one point, one param and one file."""
+    folder = Path(shutil.copytree(RECEIPT_1, "old"))
+    run_id = client.create_run(client.create_experiment(experiment)).info.run_id
+    (stored,) = folder.glob("receipt-*.json")
+    receipt = json.loads(stored.read_bytes()) | {"run_id": run_id}
+    journal.Journal(folder)._receipt_path(store).write_text(json.dumps(receipt))
+    assert sync(folder, store) == 0
+    data = client.get_run(run_id).data
+    assert (data.metrics, data.params) == ({"unwelcome": 0.25}, {"unwelcome": "2"})
+    assert history(client, run_id, "unwelcome") == [(1, 0.25)]
+    assert [file.path for file in client.list_artifacts(run_id)] == ["unwelcome.txt"]
 
 
 def test_damaged_lines_cost_only_themselves(make_logger, client, experiment, caplog):
@@ -114,7 +166,7 @@ def test_only_the_newest_delivered_journals_stay(make_logger, store, monkeypatch
     for logger in loggers:
         logger.finalize("success")
     for logger in delivered:
-        Delivery(journal.Journal(logger.journal_dir), store, lambda **news: None).run(None)
+        finish(Delivery(journal.Journal(logger.journal_dir), store))
     kept = {logger.journal_dir for logger in [unsent, *delivered[-2:]]}
     assert set(unsent.journal_dir.parent.iterdir()) == kept
 

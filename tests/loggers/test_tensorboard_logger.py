@@ -3,18 +3,22 @@
 import math
 import tempfile
 import threading
+import uuid
 from pathlib import Path
+from typing import ClassVar
 
 import fsspec
 import numpy as np
+import pytest
 import torch
 import yaml
 from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.core.saving import load_hparams_from_yaml
 from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
 
-from lightmeter.loggers import TensorBoardLogger
+from lightmeter.loggers import TensorBoardLogger, files
 from tests.loggers.support import Counter, accumulator, curve, eventually, line, trainer
 
 TAGS = st.text(st.characters(exclude_categories=["Cs", "Cc"]), min_size=1)
@@ -92,30 +96,78 @@ def test_named_version_is_added_to_and_purged_only_on_request():
     assert curve("logs/lightning_logs/version_7") == line(range(4))
 
 
-def test_remote_storage_is_written_by_time_off_the_training_thread():
-    writers = []
+class Bucket(MemoryFileSystem):
+    """Like gcsfs, it cannot append, and its errors are no `OSError`."""
 
-    class Remote(MemoryFileSystem):
-        protocol = "remote"
+    protocol = "bucket"
+    writers: ClassVar = []
+    failures = 0
 
-        @classmethod
-        def _strip_protocol(cls, path):
-            return super()._strip_protocol(path.removeprefix("remote://"))
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("bucket://"))
 
-        def _open(self, path, mode="rb", **options):
-            if mode == "ab":
-                writers.append(threading.current_thread())
-            return super()._open(path, mode, **options)
+    def _open(self, path, mode="rb", **options):
+        if mode != "rb":
+            self.writers.append(threading.current_thread())
+            if len(self.writers) <= self.failures:
+                raise RuntimeError("503")
+        return super()._open(path, mode.replace("a", "w"), **options)
 
-    fsspec.register_implementation("remote", Remote, clobber=True)
-    logger = TensorBoardLogger("remote://bucket", flush_secs=0.2)
+
+@pytest.fixture
+def bucket(monkeypatch):
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    monkeypatch.setattr(Bucket, "writers", [])
+    return f"bucket://{uuid.uuid4().hex}"
+
+
+@pytest.mark.parametrize("failures", [0, 2])
+def test_remote_storage_is_written_by_time_off_the_training_thread(failures, bucket, monkeypatch):
+    monkeypatch.setattr(Bucket, "failures", failures)
+    logger = TensorBoardLogger(bucket, flush_secs=0.2)
     for step in range(100):
         logger.log_metrics({"value": step}, step)
         logger.save()
-    eventually(lambda: writers)
-    assert threading.current_thread() not in writers
+    eventually(lambda: len(Bucket.writers) > failures)
+    logger.log_hyperparams({"lr": 0.1})
     logger.log_metrics({"value": 100}, 100)
     logger.finalize("success")
-    Remote().get(logger.log_dir, "copy", recursive=True)
+    assert threading.current_thread() not in Bucket.writers
+    assert len(Bucket.writers) < 20
+    Bucket().get(logger.log_dir, "copy", recursive=True)
     assert curve("copy") == line(range(101))
-    assert len(writers) < 20
+    assert Path("copy/hparams.yaml").read_text() == "lr: 0.1\n"
+
+
+def test_long_remote_log_goes_on_in_further_files(bucket, monkeypatch):
+    monkeypatch.setattr(files, "_REMOTE_FILE_BYTES", 2000)
+    logger = TensorBoardLogger(bucket, flush_secs=0.01)
+    for step in range(600):
+        logger.log_metrics({"value": step}, step)
+    logger.finalize("success")
+    Bucket().get(logger.log_dir, "copy", recursive=True)
+    assert curve("copy") == line(range(600))
+    assert max(file.stat().st_size for file in Path("copy").iterdir()) < 2100
+
+
+def test_testing_an_earlier_checkpoint_hides_no_later_value():
+    trainer(TensorBoardLogger()).fit(Counter())
+    for step in (10, 5):
+        trainer(TensorBoardLogger()).test(Counter(), ckpt_path=f"ckpt/step={step}.ckpt")
+    folders = sorted(Path("logs/lightning_logs").iterdir())
+    assert [curve(folder, "test/score") for folder in folders] == [[(10, 0.5)], [(5, 0.5)]]
+
+
+def test_hparams_file_gives_the_same_values_back_or_none():
+    hparams = {"id2label": {0: "cat", 1: "dog"}, "size": (3, 3), "lr": 1e-5, "name": "1e-5"}
+    logger = TensorBoardLogger()
+    logger.log_hyperparams(hparams)
+    logger.finalize("success")
+    path = f"{logger.log_dir}/hparams.yaml"
+    assert load_hparams_from_yaml(path, use_omegaconf=False) == hparams
+
+    logger.log_hyperparams({"weights": torch.ones(2)})
+    logger.finalize("success")
+    with pytest.raises(yaml.YAMLError, match="not-saved/Tensor"):
+        load_hparams_from_yaml(path)

@@ -1,7 +1,7 @@
 # @package logger
 mlflow:
   _target_: lightmeter.loggers.MLflowLogger
-  experiment_name: ${oc.select:experiment_name,lightning_logs}
+  experiment_name: ${oc.select:experiment_name,null} # else MLFLOW_EXPERIMENT_NAME, else lightning_logs
   run_name: null
   tracking_uri: null # MLFLOW_TRACKING_URI, else mlflow.db where the command was started
   save_dir: logs/mlflow

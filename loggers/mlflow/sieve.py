@@ -1,0 +1,77 @@
+"""Gets to the store whatever it will take of some items, in few requests."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+
+from lightmeter.loggers.mlflow.failures import Failure
+from lightmeter.loggers.mlflow.records import POINTS, Item
+from lightmeter.loggers.mlflow.store import Store
+
+_SAMPLES = 4
+_PAUSE_PER_FAILURE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+class Sieve:
+    """A failure is the items' fault only if the store still answers. Otherwise it is raised.
+
+    A status cannot tell: gateways say 404 in an outage, and a store may say 500 to one value.
+    """
+
+    def __init__(self, store: Store, run_id: str, on_arrival: Callable[[], None]) -> None:
+        self._store, self._run_id, self._on_arrival = store, run_id, on_arrival
+        self._arrived: set[int] = set()
+        self._streak = 0
+        self.failure = Failure("It was not tried.", 500)  # the latest
+
+    def has_arrived(self, item: Item) -> bool:
+        """Whether the store has this very item."""
+        return id(item) in self._arrived
+
+    def unsent(self, items: Sequence[Item], doubted: Sequence[str] = POINTS) -> list[Item]:
+        """The items, less any that arrived although their reply did not."""
+        left = self._store.missing(self._run_id, items, doubted)
+        self._note({*map(id, items)} - {*map(id, left)})
+        return left
+
+    def offer(self, items: Sequence[Item]) -> list[Item]:
+        """Send the items together, and return those that did not arrive."""
+        if not items:
+            return []
+        try:
+            self._store.send(self._run_id, items)
+        except Exception as error:
+            self.failure = Failure.of(error, self._store.uri)
+            if self.failure.is_rejection:  # Then nothing was stored, or a NaN was earlier.
+                return self.unsent(items, POINTS[1:])
+            self._streak += 1  # A store in trouble gets time to breathe.
+            time.sleep(min(_PAUSE_PER_FAILURE * self._streak, _LONGEST_PAUSE))
+            return self.unsent(items)
+        self._note({*map(id, items)})
+        return []
+
+    def by_label(self, items: Sequence[Item]) -> None:
+        """Send the labels that the store takes whole."""
+        left = self.offer(items)
+        if len(labels := list(dict.fromkeys(item.label for item in left))) > 1:
+            first = {*labels[: len(labels) // 2]}
+            self.by_label([item for item in left if item.label in first])
+            self.by_label([item for item in left if item.label not in first])
+
+    def by_item(self, items: Sequence[Item]) -> None:
+        """Send what the store takes of one label. If it refuses a few samples, it refuses all."""
+        if len(left := self.offer(items)) > 1:
+            samples = random.sample(left, min(_SAMPLES, len(left)))
+            if [sample for sample in samples if not self.offer([sample])]:
+                self._in_halves([item for item in left if item not in samples])
+
+    def _in_halves(self, items: Sequence[Item]) -> None:
+        if len(left := self.offer(items)) > 1:
+            self._in_halves(left[: len(left) // 2])
+            self._in_halves(left[len(left) // 2 :])
+
+    def _note(self, arrived: set[int]) -> None:
+        if arrived:
+            self._arrived |= arrived
+            self._streak = 0
+            self._on_arrival()
