@@ -123,7 +123,7 @@ class Head:
 
     def settings(self) -> dict[str, Settings]:
         """For each statistic that runs a user's code, its metric's settings as they are now."""
-        return {key: settings_of(own.metric.state_settings()) for key, own in self.owners.items()}
+        return {key: settings_of(own.metric) for key, own in self.owners.items()}
 
     def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Arguments | None:
         """This head's part of a call; None if its inputs or targets are None."""

@@ -98,7 +98,7 @@ class Metric(Measure, naming.Spellchecked):
     def state_settings(self) -> Any:
         """What a stored or merged state must share with it, if it runs code of your own.
 
-        By default that is every plain attribute. Return a dict to choose them.
+        By default that is each plain attribute that the code reads. Return a dict to choose them.
         """
         return self
 

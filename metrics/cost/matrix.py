@@ -117,7 +117,8 @@ class CostMatrix:
         symbols = names.union(*(v.names for v in variables)) - {v.name for v in variables}
         parameters = self._parameters(symbols, variables)
         terms = Costs(*(terms_of(cost, variables) for cost in costs))
-        return Pricing(Costs(*map(Formula.of, costs)), variables, parameters, terms)
+        text = ", ".join(f"{o}_cost={str(c)!r}" for o, c in zip(self._totals, costs, strict=True))
+        return Pricing(text, variables, parameters, terms, Costs(*map(Formula.of, costs)))
 
     def _variables(self, names: set[str]) -> tuple[RandomVariable, ...]:
         refuse_unknown("A distribution", (variable.name for variable in self._random), names)

@@ -91,8 +91,9 @@ class Parameters:
 
     @property
     def key_options(self) -> dict[str, Any]:
-        """Their part of a stored key. Aliases and constraints change no value."""
-        return {"symbols": self.symbols, "defaults": dict(self.defaults), "fixed": dict(self.fixed)}
+        """Their part of a stored key. An alias chooses a column; constraints change no value."""
+        pairs = {"aliases": self.aliases, "defaults": self.defaults, "fixed": self.fixed}
+        return {"symbols": self.symbols} | {name: dict(own) for name, own in pairs.items()}
 
     def by_symbol(self, given: Mapping[str, Any]) -> dict[str, str]:
         """For each symbol that is given, the keyword that gives it."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.cost.algebra.formula import Formula, Value, Values
+from lightmeter.metrics.cost.algebra.formula import Value, Values
 from lightmeter.metrics.cost.algebra.terms import Term
 from lightmeter.metrics.cost.algebra.variables import RandomVariable
 from lightmeter.metrics.cost.parameters import Parameters
@@ -33,22 +33,17 @@ class Costs(NamedTuple):
 class Pricing:
     """The terms of each outcome's cost, and the parameters and random variables in them."""
 
-    costs: Costs  # as formulas
+    text: str  # the four costs, for messages
     variables: tuple[RandomVariable, ...]
     parameters: Parameters
     terms: Costs = field(repr=False, hash=False)
-
-    @property
-    def text(self) -> str:
-        """The four costs, for a message."""
-        costs: dict[str, Formula] = self.costs._asdict()
-        return ", ".join(f"{outcome}_cost={cost.text!r}" for outcome, cost in costs.items())
+    costs: Costs | None = field(default=None, repr=False, compare=False)  # as formulas
 
     @property
     def key_options(self) -> dict[str, Any]:
         """Its part of a stored key."""
         random = {each.name: [each.family, *each.arguments] for each in self.variables}
-        return {"costs": self.costs, "random": random} | self.parameters.key_options
+        return {"costs": self.costs or self.text, "random": random} | self.parameters.key_options
 
     def expected(self, values: Values) -> Costs:
         """Each cost's expectation: a float, or a value per cell."""

@@ -24,14 +24,16 @@ class Key(NamedTuple):
     def text(self, spell: Callable[[Any], str] = attrgetter("key")) -> str:
         """The key as it is stored. `spell` writes the options that are not plain data."""
         options = (
-            f"{name}={json.dumps(_normalised(value), default=spell, sort_keys=True)}"
-            for name, value in sorted(self.options.items())
-            if not (value is None or value is False or value in ((), [], {}))
+            f"{name}={json.dumps(value, default=spell, sort_keys=True)}"
+            for name, value in sorted(_normalised(self.options).items())
+            if not (value is None or value is False or value in ([], {}))
         )
         return f"{self.name}({', '.join(options)})"
 
 
 def _normalised(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's or torch's
+        value = value.tolist()
     if isinstance(value, Real) and not isinstance(value, bool):
         return int(float(value)) if float(value).is_integer() else float(value)
     if isinstance(value, Mapping):

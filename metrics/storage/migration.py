@@ -10,6 +10,8 @@ from dataclasses import MISSING, fields, is_dataclass
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
+
 from lightmeter.metrics.core.head import Head
 from lightmeter.metrics.statistics import Calibration, Mean, Statistic
 from lightmeter.metrics.storage.keys import Key
@@ -116,6 +118,8 @@ def _read(node: ast.expr) -> Any:
     match node:
         case ast.Call(func=ast.Name(id=name), args=[], keywords=keywords):
             return _CLASSES[name](**{str(each.arg): _read(each.value) for each in keywords})
+        case ast.Call(func=ast.Attribute(value=ast.Name(id="np"), attr=dtype), args=[number]):
+            return np.dtype(dtype).type(ast.literal_eval(number))
         case ast.Tuple(elts=items):
             return tuple(map(_read, items))
         case ast.Name() | ast.Attribute():
@@ -141,8 +145,11 @@ def _calibration(forecast: str, **given: Any) -> Key:
     return _keyed(name, bins=15)(**given)
 
 
-def _parameters(symbols: Any = (), defaults: Any = (), fixed: Any = (), **_: Any) -> dict[str, Any]:
-    return {"symbols": symbols, "defaults": dict(defaults), "fixed": dict(fixed)}
+def _parameters(
+    symbols: Any = (), aliases: Any = (), defaults: Any = (), fixed: Any = (), **_: Any
+) -> dict[str, Any]:
+    pairs = {"aliases": aliases, "defaults": defaults, "fixed": fixed}
+    return {"symbols": symbols} | {name: dict(own) for name, own in pairs.items()}
 
 
 def _pricing(text: str, variables: Any, parameters: dict[str, Any]) -> dict[str, Any]:

@@ -9,34 +9,33 @@ import functools
 import hashlib
 import inspect
 import json
+import math
+import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator
 from dataclasses import is_dataclass
 from enum import Enum
 from itertools import islice
-from types import SimpleNamespace
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+
+from lightmeter.metrics.storage.usage import Usage, bases_of, blocks_of
 
 Settings: TypeAlias = dict[str, list[str]]  # the digests by which each setting is known
 
 IDENTITY = "class or function"
-_DEPTH, _ITEMS = 3, 1024  # how far into a metric to look
-_INCIDENTAL = {"alias", "direction", "device", "training"}
+_DEPTH, _ITEMS, _VALUES = 4, 256, 2000  # levels, items of one value, and values of one metric
+_ENTRIES = ("__call__", "forward", "update", "statistics")  # where a state is gathered
+_INCIDENTAL = {"device", "training"}
 
 
-def settings_of(subject: Any, depth: int = _DEPTH, prefix: str = "") -> Settings:
-    """The plain values that an object or function holds, and those of the callables in it."""
-    found = {}
-    with contextlib.suppress(Exception):  # A user's object may raise when it is merely looked at.
-        if callable(subject):
-            found[prefix + IDENTITY] = _identity(subject)
-        for name, value in islice(_parts(subject), _ITEMS):
-            if name not in _INCIDENTAL:
-                found |= _setting(f"{prefix}{name}", value, depth)
-    return found
+def settings_of(subject: Any) -> Settings:
+    """The plain values that the code of an object or function reads, at any depth."""
+    return dict(_Search().within(subject, "", Usage(), _DEPTH))
 
 
 def either(first: Settings, second: Settings) -> Settings:
@@ -49,13 +48,76 @@ def difference(first: Settings, second: Settings) -> str | None:
     return next((n for n in first if n in second and {*first[n]}.isdisjoint(second[n])), None)
 
 
-def _setting(name: str, value: Any, depth: int) -> Settings:
-    with contextlib.suppress(Exception):
-        return {name: [_digest(json.dumps(_plain(value, _DEPTH)))]}
-    return settings_of(value, depth - 1, f"{name}.") if depth and not _is_network(value) else {}
+class _Search:
+    """It looks at so many values, and calls none of a user's code but `state_settings`."""
+
+    def __init__(self) -> None:
+        self._budget = iter(range(_VALUES))
+
+    def within(
+        self, subject: Any, prefix: str, usage: Usage, depth: int
+    ) -> Iterator[tuple[str, list[str]]]:
+        with contextlib.suppress(Exception):  # An object may raise when it is merely looked at.
+            if callable(subject):
+                yield _identity(subject, prefix)
+        if (declared := _declared(subject)) is not subject:
+            yield from self.within(declared, prefix, Usage(), depth)
+            return
+        parts: dict[Any, Any] = {}
+        with contextlib.suppress(Exception):
+            parts, usage = _parts(subject, usage)
+        for name, value in islice(parts.items(), _ITEMS):
+            if name in _INCIDENTAL or name in usage.written or next(self._budget, None) is None:
+                continue
+            try:
+                yield f"{prefix}{name}", [_digest(json.dumps(self._plain(value, _DEPTH)))]
+            except (TypeError, RuntimeError):
+                if callable(value):  # so that it differs from None
+                    yield f"{prefix}{name}", [_digest("callable")]
+                if depth and not (isinstance(value, Tensor) or _is_network(value)):
+                    yield from self.within(value, f"{prefix}{name}.", usage, depth - 1)
+
+    def _plain(self, value: Any, depth: int) -> Any:
+        """The value as JSON data, or a `TypeError`. No device is read."""
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, Enum):
+            return value.name
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            # The last digits of a computed number depend on the libraries' versions.
+            number = value if value % 1 == 0 else float(f"{value:.6g}")
+            return int(number) if number % 1 == 0 else number
+        if value is None or isinstance(value, bool | str):
+            return value
+        if not depth or next(self._budget, None) is None:
+            raise TypeError
+        if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
+            value = value.take(value.new_tensor(_places(value.numel()), dtype=torch.int64)).tolist()
+            value = value[0] if len(value) == 1 else value
+            return self._plain(value, depth)
+        if isinstance(value, np.ndarray):
+            value = value.flat[_places(value.size)].tolist()
+            return self._plain(value[0] if len(value) == 1 else value, depth)
+        if isinstance(value, list | tuple):
+            return [self._plain(value[place], depth - 1) for place in _places(len(value))]
+        if isinstance(value, set | frozenset):
+            items = value if len(value) <= _ITEMS else [len(value)]
+            return sorted(json.dumps(self._plain(item, depth - 1)) for item in items)
+        raise TypeError
 
 
-def _identity(subject: Any) -> list[str]:
+def _places(size: int) -> list[int]:
+    return list(range(0, size, math.ceil(size / _ITEMS) or 1))
+
+
+def _declared(subject: Any) -> Any:
+    owner: Any = subject.__self__ if inspect.ismethod(subject) else subject
+    if isinstance(owner, type) or not inspect.getattr_static(owner, "state_settings", None):
+        return subject
+    return subject if (declared := owner.state_settings()) is owner else declared
+
+
+def _identity(subject: Any, prefix: str) -> tuple[str, list[str]]:
     """Its name and its code. A rename keeps the second, and an upgrade the first."""
     subject = inspect.unwrap(subject.func if isinstance(subject, functools.partial) else subject)
     if inspect.isroutine(subject):
@@ -63,83 +125,89 @@ def _identity(subject: Any) -> list[str]:
     else:
         kind = subject if isinstance(subject, type) else type(subject)
         name, functions = str(vars(kind).get("alias", kind.__name__)), list(vars(kind).values())
-    code = sorted(
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in functions)
+    blocks = sorted(
         repr((own.co_code, own.co_names, [c for c in own.co_consts if not inspect.iscode(c)]))
-        for own in (getattr(inspect.unwrap(each), "__code__", None) for each in functions)
-        if inspect.iscode(own)
+        for code in filter(inspect.iscode, codes)
+        for own in blocks_of(code)
     )
-    return [_digest(text) for text in (name, "".join(code)) if text]
+    if name == "<lambda>":  # Only its code tells, which each Python compiles in its own way.
+        return f"{prefix}lambda in Python 3.{sys.version_info.minor}", [_digest("".join(blocks))]
+    return prefix + IDENTITY, [_digest(text) for text in (name, "".join(blocks)) if text]
 
 
-def _parts(subject: Any) -> Iterator[tuple[Any, Any]]:
+def _parts(subject: Any, usage: Usage) -> tuple[dict[Any, Any], Usage]:
+    """What may be a setting in it, and how the code that holds it, or is in it, uses names."""
     if isinstance(subject, functools.partial):
-        yield from _parts(subject.func)
-        yield from (("args", subject.args), *subject.keywords.items())
-    elif inspect.isroutine(subject):
-        yield from _parts_of_function(inspect.unwrap(subject))
-    elif isinstance(subject, nn.Module):
-        yield from _parts_of_module(subject)
-    elif isinstance(subject, Mapping):
-        yield from ((name, subject.get(name)) for name in subject)
-    elif isinstance(subject, list | tuple):
-        yield from enumerate(subject)
-    elif callable(subject) or is_dataclass(subject):
-        yield from _attributes(subject)
-    elif isinstance(subject, Namespace | SimpleNamespace):
-        yield from vars(subject).items()
+        parts, usage = _parts(subject.func, usage)
+        return parts | {"args": subject.args} | subject.keywords, usage
+    if inspect.isroutine(subject):
+        return _parts_of_function(subject)
+    if (omegaconf := sys.modules.get("omegaconf")) and isinstance(subject, omegaconf.Container):
+        subject = omegaconf.OmegaConf.to_container(subject)
+    if isinstance(subject, list | tuple):
+        return dict(enumerate(subject[:_ITEMS])), usage
+    if isinstance(subject, type):
+        return {}, usage
+    if callable(subject):
+        usage = usage.of_methods(type(subject), _ENTRIES)
+        return _read_attributes(subject, usage), usage
+    if isinstance(subject, dict | Namespace | SimpleNamespace) or is_dataclass(subject):
+        fields = subject if isinstance(subject, dict) else _attributes(subject)
+        # A config often holds a whole job's options. If none is named, it is passed on whole.
+        return {
+            name: fields[name] for name in sorted(usage.read) if name in fields
+        } or fields, usage
+    usage = usage.of_methods(type(subject))  # A helper's text is mostly its paths and names.
+    parts = _read_attributes(subject, usage)
+    return {name: part for name, part in parts.items() if not isinstance(part, str)}, usage
 
 
-def _parts_of_module(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    states = getattr(module, "_defaults", {})  # torchmetrics', whose values are no settings
-    skipped = {*vars(nn.Module()), *states, "update", "compute"}
-    own = vars(module) | dict(module.named_buffers(recurse=False)) | dict(module.named_children())
-    yield "states", sorted(states)
-    for name, value in own.items():
-        if name not in skipped and not (hasattr(module, "_defaults") and name.startswith("_")):
-            yield name, value
-
-
-def _parts_of_function(function: Any) -> Iterator[tuple[str, Any]]:
+def _parts_of_function(function: Any) -> tuple[dict[str, Any], Usage]:
+    usage, parts = Usage().of_function(function), {}
     if inspect.ismethod(function) and not _is_network(function.__self__):
-        yield from _attributes(function.__self__)
-    if inspect.iscode(code := getattr(function, "__code__", None)):
-        names = code.co_varnames[: code.co_argcount]
-        yield from zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False)
-        yield from (function.__kwdefaults__ or {}).items()
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__" and cell != type(cell)():  # An empty cell has no contents.
-                yield name, cell.cell_contents
+        usage = usage.of_methods(type(function.__self__))
+        parts = _read_attributes(function.__self__, usage)
+    for own in (function, inspect.unwrap(function)):  # A decorator has settings too.
+        if inspect.iscode(code := getattr(own, "__code__", None)):
+            names = code.co_varnames[: code.co_argcount]
+            parts |= zip(names[::-1], (own.__defaults__ or ())[::-1], strict=False)
+            parts |= own.__kwdefaults__ or {}
+            for name, cell in zip(code.co_freevars, own.__closure__ or (), strict=True):
+                if name != "__class__" and cell != type(cell)():  # An empty cell has no contents.
+                    parts[name] = cell.cell_contents
+    return parts, usage
 
 
-def _attributes(subject: Any) -> Iterator[tuple[str, Any]]:
-    """Those of the user's classes, then the object's own."""
-    if not isinstance(subject, type):
-        for kind in reversed(type(subject).__mro__):
-            if not kind.__module__.startswith(("lightmeter.", "torch.", "builtins")):
-                yield from ((k, v) for k, v in vars(kind).items() if not k.startswith("__"))
-        yield from getattr(subject, "__dict__", {}).items()
+def _read_attributes(subject: Any, usage: Usage) -> dict[str, Any]:
+    found = _attributes(subject)
+    states = found.get("_defaults", {})  # torchmetrics', whose values are no settings
+    skipped = {*states, "update", "compute"}
+    if any(_is_ours(kind) for kind in type(subject).__mro__):
+        skipped |= {"alias", "direction"}
+    parts = {name: found[name] for name in sorted(usage.read - skipped) if name in found}
+    return parts | ({"states": sorted(states)} if states else {})
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """The value as JSON data, or a `TypeError`. No device is read."""
-    if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
-        value = value.flatten()[:_ITEMS].tolist()
-    elif isinstance(value, np.ndarray):
-        value = value.flat[:_ITEMS].tolist()
-    elif isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, Enum):
-        return value.name
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return int(value) if value % 1 == 0 else float(value)
-    if value is None or isinstance(value, bool | str):
-        return value
-    if depth and isinstance(value, Mapping | Set):
-        items = islice(value.items(), _ITEMS) if isinstance(value, Mapping) else value
-        return sorted(json.dumps(_plain(item, depth)) for item in items)
-    if depth and isinstance(value, Sequence):
-        return [_plain(item, depth - 1) for item in islice(value, _ITEMS)]
-    raise TypeError(type(value))
+def _attributes(subject: Any) -> dict[str, Any]:
+    """The values in the user's classes, then the object's own."""
+    found = {}
+    for kind in reversed([kind for kind in bases_of(type(subject)) if not _is_ours(kind)]):
+        for name, value in vars(kind).items():
+            if isinstance(value, MemberDescriptorType):  # one of its `__slots__`
+                found[name] = getattr(subject, name, None)
+            elif "<locals>" in kind.__qualname__ and inspect.isfunction(value):
+                found[name] = value  # for its closure
+            elif not (name.startswith("__") or hasattr(value, "__get__")):
+                found[name] = value
+    found |= getattr(subject, "__dict__", {})
+    if isinstance(subject, nn.Module):
+        found |= subject._parameters | subject._buffers | subject._modules
+    return found
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("lightmeter.")
 
 
 def _is_network(value: Any) -> bool:

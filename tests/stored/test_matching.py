@@ -6,8 +6,10 @@ import gc
 import inspect
 import math
 import pickle
+from collections.abc import Sequence
 from types import FunctionType, SimpleNamespace
 
+import numpy as np
 import pytest
 import sympy
 import torch
@@ -22,6 +24,7 @@ from lightmeter.metrics import MetricStack, Running, UnmatchedStateWarning, cost
 from lightmeter.metrics.cost.algebra.formula import Formula
 from lightmeter.metrics.reading.readers import Reader
 from lightmeter.metrics.statistics import BinaryCounts, Mean, Statistic
+from lightmeter.metrics.storage import migration
 from tests.metrics.catalogue import MATRIX, REGISTERED, cases
 from tests.metrics.oracles import assert_same
 from tests.stored.subjects import (
@@ -79,6 +82,39 @@ class PowerLoss(torch.nn.Module):
         return power_error(inputs, targets, self._power)
 
 
+class Slotted:
+    __slots__ = ("direction",)
+
+    def __init__(self, power):
+        self.direction = power
+
+    def __call__(self, inputs, targets):
+        return power_error(inputs, targets, self.direction)
+
+
+class Helped(m.ElementwiseMetric):
+    def __init__(self, helper):
+        super().__init__()
+        self.helper = helper
+
+    def unreduced(self, inputs, targets):
+        return self.helper.score(inputs, targets).expand_as(inputs)
+
+
+class Moving(PowerLoss):
+    def forward(self, inputs, targets):
+        self._power = self._power.to(inputs.device)
+        return power_error(inputs, targets, self._power[-9])
+
+
+def decorated(power):
+    @functools.wraps(torch.nn.functional.l1_loss)
+    def wrapper(inputs, targets):
+        return torch.nn.functional.l1_loss(inputs, targets) ** power
+
+    return wrapper
+
+
 # Each is 3 ** power on X and Y.
 POWERS = {
     "elementwise": PowerError,
@@ -92,9 +128,14 @@ POWERS = {
     "method": lambda power: Scorer(power).score,
     "module": PowerLoss,
     "tensor": lambda power: PowerLoss(torch.tensor(power)),
+    "long tensor": lambda power: Moving(torch.tensor([1.0] * 5000 + [power] * 100)),
+    "slots": Slotted,
+    "helper": lambda power: Helped(Scorer(power)),
+    "decorator": decorated,
 }
 UNLIKE = {
     **{name: (build(1), build(3)) for name, build in POWERS.items()},
+    "lambdas": (lambda a, b: (a - b).mean(), lambda a, b: (a * b).mean()),
     "classes": (PowerError(1), made_class(1)),
     "losses": (torch.nn.L1Loss(), torch.nn.MSELoss()),
     "functions": (torch.nn.functional.l1_loss, torch.nn.functional.mse_loss),
@@ -179,6 +220,10 @@ def test_settings_that_change_as_it_runs_or_are_declared_incidental_keep_the_sta
             return super().unreduced(inputs, targets)
 
     class Filed(Configured):
+        def unreduced(self, inputs, targets):
+            assert self.config.folder
+            return super().unreduced(inputs, targets)
+
         def state_settings(self):
             return {"power": self.config.power}
 
@@ -187,6 +232,79 @@ def test_settings_that_change_as_it_runs_or_are_declared_incidental_keep_the_sta
     for counting in (used, Counting(3)):
         filed = Filed(SimpleNamespace(power=2, folder="tuesday"))
         assert loaded(state, a=counting, b=filed).average == {"a": 27, "b": 9}
+
+
+class Noting(PowerLoss):
+    """A loss that reads and keeps more than its value needs."""
+
+    def __init__(self, config):
+        super().__init__(1)
+        self.config, self.last, self.sizes = config, None, []
+        self.register_buffer("unused", torch.rand(3))
+
+    def forward(self, inputs, targets):
+        self.sizes.append(len(inputs))
+        self.last = float(power_error(inputs, targets, self.config.power))
+        return torch.tensor(self.last)
+
+
+class Declaring(Scorer):
+    def score(self, inputs, targets):
+        return power_error(inputs, targets) + 0 * self.power
+
+    def state_settings(self):
+        return {}
+
+
+def used(metric, times):
+    for _ in range(times):
+        metric(X, Y)
+    return metric
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda run: used(Noting(SimpleNamespace(power=1, resume=run)), run),
+        lambda run: Noting(OmegaConf.create({"power": 1, "resume": run})),
+        lambda run: Declaring(run).score,
+        lambda run: PowerLoss(1 + run * 1e-9),
+        lambda run: used(torchmetrics.MeanAbsoluteError(), run),
+    ],
+)
+def test_what_changes_no_value_keeps_the_state(build):
+    before = seen(error=build(0))
+    assert loaded(before.state_dict(), error=build(1)).average == approx({"error": 3})
+    assert seen(error=build(2)).merge(before).average == approx({"error": 3})
+
+
+def test_data_that_a_metric_holds_is_not_read():
+    class Lazy(Sequence):
+        def __len__(self):
+            return 10**9
+
+        def __getitem__(self, index):
+            pytest.fail("It was read.")
+
+    assert not Running(PowerLoss(Lazy())).state_dict()["heads"][""]
+
+
+def test_costs_that_read_other_columns_keep_their_own_states():
+    def costing(column):
+        return cost.CostMetric(
+            cost.CostMatrix().add_fn_cost("value").alias(column, "value"), "cost"
+        )
+
+    before = Running(MetricStack(a=costing("gross"), b=costing("net")))
+    before.update(Y, Y + 1, gross=X * 10, net=X)
+    after = loaded(before.state_dict(), c=costing("gross"), b=costing("net"))
+    assert after.average == {"c": 30, "b": 3}
+
+
+def test_option_that_numpy_computed():
+    key = BinaryCounts(m.ConfusionCounts().reader, np.float64(0.25)).stored_key().text()
+    assert key == "binary_counts(threshold=0.25)"
+    assert migration._translated("BinaryCounts(threshold=np.float64(0.25))") == key
 
 
 def test_no_setting_is_stored_as_it_is():
