@@ -53,14 +53,15 @@ class Store:
 
     def open_run(self, header: dict[str, Any], receipt: Receipt) -> None:
         """Find the journal's run, or the run that it continues, or create one; note which."""
-        wanted = header["continues"]
-        run = self._find(header)
-        if run is None and wanted:
-            run = self._find(wanted["run"])
+        # Looked up once: a lookup that failed by chance would hide the run, and so double it.
+        experiment = None if header["run_id"] else self._experiment_id(header)
+        run = self._find(header, experiment)
+        if run is None and (wanted := header["continues"]):
+            run = self._find(wanted["run"], experiment)
             run = run if run and _can_continue(run, wanted, header["time"]) else None
         if run is None:
             run = self._client.create_run(
-                self._experiment_id(header),
+                str(experiment),
                 start_time=header["time"],
                 tags={tags.JOURNALS: header["key"], "mlflow.user": header["user"]},
                 run_name=header["run_name"] and storable(header["run_name"]),
@@ -167,7 +168,10 @@ class Store:
             if not visit:
                 self._extend_tag(run, tags.RESUMED_AT, str(step))
             return
-        parent = self._find({**source, "run_id": None})
+        experiment = self._client.get_experiment_by_name(source["experiment"])
+        parent = self._find(
+            {**source, "run_id": None}, experiment.experiment_id if experiment else None
+        )
         link = parent.info.run_id if parent else source["run_id"] or source["key"]
         self.set_tags(run_id, [(tags.BRANCHED_FROM, link), (tags.BRANCHED_AT, str(step))])
 
@@ -183,13 +187,12 @@ class Store:
         self._client.set_terminated(parent.info.run_id, "FINISHED", time)
         self.set_tags(run_id, [("mlflow.parentRunId", parent.info.run_id)])
 
-    def _find(self, identity: dict[str, Any]) -> Run | None:
+    def _find(self, identity: dict[str, Any], experiment: str | None) -> Run | None:
         if identity["run_id"]:
             return self._run(identity["run_id"])
-        experiment = self._client.get_experiment_by_name(identity["experiment"])
         if experiment is None or not identity["key"].isalnum():
             return None
-        runs = self._tagged(experiment.experiment_id, tags.JOURNALS, identity["key"], ViewType.ALL)
+        runs = self._tagged(experiment, tags.JOURNALS, identity["key"], ViewType.ALL)
         return runs[-1] if runs else None
 
     def _tagged(self, experiment: str, tag: str, word: str, view: Any) -> list[Run]:

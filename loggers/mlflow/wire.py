@@ -45,7 +45,7 @@ def _noting(send: Callable[..., requests.Response]) -> Callable[..., requests.Re
             options["timeout"] = max(timeout, this_thread.patience)
         reply = send(session, request, **options)
         this_thread.status = reply.status_code
-        is_ours = "/api/2.0/mlflow" in request.url and request.method != "GET"
+        is_ours = "/api/2.0/mlflow" in request.url
         if is_ours and reply.ok and options.get("allow_redirects", True):
             is_diverted = reply.status_code != 200 or reply.request.method != request.method
             if is_diverted or _ERROR_BODY.match(reply.content):  # such as a page to log in on

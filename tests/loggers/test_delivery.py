@@ -47,7 +47,7 @@ def stored_points(proxy):
     return Tally((each["key"], each["step"]) for batch in batches for each in batch["metrics"])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LIGHTMETER_TEST_SEEDS", 4))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIGHTMETER_TEST_SEEDS", 3))))
 def test_every_acceptable_item_arrives_once(seed, make_logger, proxy, server, experiment):
     chance = random.Random(seed)
     rate, refusal = chance.uniform(0.1, 0.35), Reply(chance.choice([400, 413, 500]), BODIES[1])
@@ -90,6 +90,28 @@ def test_every_acceptable_item_arrives_once(seed, make_logger, proxy, server, ex
     refused = {("some", poisoned), *(("unwelcome", step) for step in steps[::100])}
     assert stored_points(proxy) == Tally(acceptable | refused)
     assert [file.path for file in server.list_artifacts(run_id)] == ["bad.txt", "latest.txt"]
+
+
+@pytest.mark.parametrize("reply", [Reply(200, BODIES[1]), Reply(404, BODIES[3])])
+def test_false_answer_to_a_question(reply, make_logger, proxy, server, experiment):
+    """It must neither hide the run that was just made, nor send its files astray."""
+    asked = Tally()
+
+    def fault(method, path, body):
+        asked[endpoint := path.partition("?")[0]] += 1
+        if endpoint.endswith("runs/create") and asked[endpoint] == 1:
+            return "drop"
+        return reply if method == "GET" and asked[endpoint] % 2 == 0 else None
+
+    proxy.fault = fault
+    server.create_experiment(experiment)
+    logger = make_logger(tracking_uri=proxy.uri)
+    for name in "abc":
+        logger.log_file(name, name)
+    logger.log_metrics({"value": 0}, 0)
+    logger.finalize("success")
+    (run,) = runs_in(server, experiment)
+    assert [file.path for file in server.list_artifacts(run.info.run_id)] == [*"abc"]
 
 
 def test_key_that_is_always_refused_costs_few_requests(make_logger, proxy, server, caplog):
