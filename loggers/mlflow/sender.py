@@ -3,6 +3,7 @@
 It outlives a killed trainer for as long as the store takes data, and no longer.
 """
 
+import gc
 import json
 import logging
 import os
@@ -57,6 +58,7 @@ class Sender:
 
         if not self._deliveries:
             wire.listen()
+            gc.freeze()  # Otherwise each large batch has all of MLflow searched for garbage.
         if (journal, uri) not in self._deliveries:
             self._deliveries[journal, uri] = delivery.Delivery(Journal(Path(journal)), uri)
         return self._deliveries[journal, uri]
