@@ -1,16 +1,11 @@
 """The life of a run, the same in both trackers: when it opens, and what a checkpoint does to it."""
 
 import atexit
-import os
 import sys
-import tempfile
 import time
-import uuid
-import weakref
 from abc import abstractmethod
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
-from pathlib import Path
 from typing import Any, ClassVar
 
 from lightning.pytorch.loggers import Logger
@@ -18,7 +13,9 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeter import naming
 from lightmeter.loggers import variables
-from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog, read_json, write_json
+from lightmeter.loggers.endings import ending_of
+from lightmeter.loggers.files import DiskGuard, LocalLog, RemoteLog
+from lightmeter.loggers.mailbox import Mailbox
 from lightmeter.loggers.run_folder import RunFolder
 
 _MOST_WAITING_RECORDS = 50_000
@@ -48,11 +45,6 @@ def is_rank_zero() -> bool:
     return not rank_zero_only.rank  # type: ignore[attr-defined]
 
 
-def is_sigterm(error: BaseException | None) -> bool:
-    """Whether Lightning is stopping for SIGTERM. By name: `pytorch_lightning` has its own class."""
-    return type(error).__name__ == "SIGTERMException"
-
-
 class ResumableLogger(Logger):
     """A logger that appends records to one file, and opens it only once it knows its run.
 
@@ -62,6 +54,8 @@ class ResumableLogger(Logger):
 
     tracker: ClassVar[str]
     """The name under which checkpoints keep this kind of logger's run."""
+    LOGGER_JOIN_CHAR: str
+    _prefix: str
 
     def _set_up(self, run: Identity, resume: bool, pinned: bool) -> None:
         self._run = run
@@ -80,14 +74,11 @@ class ResumableLogger(Logger):
         errors = Exception if "://" in str(self.save_dir) else OSError
         self._guard = DiskGuard(type(self).__name__, str(self.save_dir), errors)
         variables.note_hydra_job()
-        self._listen_for_word()
+        self._mailbox = Mailbox()
 
-    def _listen_for_word(self) -> None:
-        """Spawned workers get a copy of the logger, and leave word here of the run they wrote."""
-        self._home_pid = os.getpid()
-        self._word = Path(tempfile.gettempdir(), f"lightmeter-{uuid.uuid4().hex}.json")
-        self._word_heard = ""
-        weakref.finalize(self, self._word.unlink, missing_ok=True)
+    @property
+    def _key_prefix(self) -> str:
+        return f"{self._prefix}{self.LOGGER_JOIN_CHAR}" if self._prefix else ""
 
     @property
     def identity(self) -> Identity:
@@ -162,7 +153,7 @@ class ResumableLogger(Logger):
         self._catch_up()
         self._held = self._in_stage = False
         self._next_attempt = 0.0
-        ending = _ending(status, sys.exc_info()[1])
+        ending = ending_of(status, sys.exc_info()[1])
         # A spawned worker's exception is only known to the main process's copy of the logger.
         if self._waiting or (self._begun and ending != "FINISHED"):
             self._open(running=False)
@@ -183,7 +174,7 @@ class ResumableLogger(Logger):
         vars(self).update(state)
         variables.note(names)
         if is_template:
-            self._listen_for_word()
+            self._mailbox = Mailbox()
             self._run = self._another_run()
 
     def _write(self, record: bytes, opens: bool = True) -> None:
@@ -209,7 +200,7 @@ class ResumableLogger(Logger):
                 self._file = self._open_file()
                 self._begun, self._next_attempt = True, 0.0
                 atexit.register(self._at_exit)
-                self._leave_word()
+                self._mailbox.post([self._run, self._visiting])
         if not self._file:
             return
         if running and not self._running:
@@ -238,7 +229,7 @@ class ResumableLogger(Logger):
         if self._waiting:
             self._open(running=False)
         uncaught = getattr(sys, "last_value", None)
-        self._close(_ending("failed", uncaught) if uncaught and self._running else None)
+        self._close(ending_of("failed", uncaught) if uncaught and self._running else None)
 
     def _take_over(self, origin: Origin) -> bool:
         with self._guard():
@@ -250,15 +241,9 @@ class ResumableLogger(Logger):
                 folder.release()
         return False
 
-    def _leave_word(self) -> None:
-        if os.getpid() != self._home_pid:
-            self._word_heard = uuid.uuid4().hex
-            write_json(self._word, [self._word_heard, self._run, self._visiting])
-
     def _catch_up(self) -> None:
-        word = None if self._file else read_json(self._word)
-        if word and word[0] != self._word_heard:
-            self._word_heard, self._run, self._visiting = word
+        if not self._file and (news := self._mailbox.collect()):
+            self._run, self._visiting = news
             self._begun, self._waiting = True, []  # the worker wrote what was waiting
 
     @abstractmethod
@@ -303,11 +288,3 @@ class ResumableLogger(Logger):
 
     def _on_closed(self) -> None:
         """The file is complete and the folder free."""
-
-
-def _ending(status: str, error: BaseException | None) -> str:
-    # Lightning says "failed" for interruptions too, but does so while it handles the exception.
-    if status.lower() in ("success", "finished"):
-        return "FINISHED"
-    interrupted = isinstance(error, KeyboardInterrupt) or is_sigterm(error)
-    return "KILLED" if interrupted or status.lower() in ("killed", "aborted") else "FAILED"

@@ -7,15 +7,15 @@ from typing import Any
 REDACTED = "<redacted>"
 
 _STRONG = re.compile(
-    r"(passwords?|passwd|passphrase|secrets?|credentials?|creds|authorization|^pwd|^auth|^cookies?"
-    r"|^webhooks?|^sig|(api|access|secret|private|account|auth)keys?|(api|access|auth)tokens?)$"
+    r"(passwords?|passwd|passphrase|passcode|^psw|^jwt|^bearer|^(db|mysql|redis|smtp)pass|secrets?|credentials?|creds|authorization|^pwd|^auth|^cookies?"
+    r"|^webhooks?|(api|access|secret|private|account|auth|wandb)keys?|(api|access|auth|hf)tokens?)$"
 )
-_WEAK = {"token", "tokens", "key", "keys", "pass", "pw", "pat", "signature"}
+_WEAK = {"token", "tokens", "key", "keys", "pass", "pw", "pat", "sig", "signature"}
 # Before a weak word, these make it a credential.
 _OWNERS = re.compile(
     r"api|access|secret|private|account|auth|licen[cs]e|encryption|signing|ssh|app|client|master"
     r"|storage|subscription|service|refresh|bearer|session|sas|bot|tracking|hub|aws|amz|goog|hf"
-    r"|wandb|openai|comet|neptune|github|gitlab|slack|databricks"
+    r"|wandb|openai|comet|neptune|github|gitlab|slack|databricks|kaggle"
 )
 # After a word, these say that the value is about the secret, or that it still is the secret.
 _ABOUT = re.compile(
@@ -32,22 +32,25 @@ _NO_PASSWORD = re.compile(  # before "pass"
 _SWITCH = re.compile(
     r"(?i)none|null|true|false|yes|no|on|off|auto|(dis|en)abled|basic|bearer|oauth2?"
 )
-_VOCABULARY = re.compile(r"[<\[].{0,40}[>\]]|\W{1,8}")
+_VOCABULARY = re.compile(r"\s*([<\[{].{0,40}[>\]}]|[@#_]{2,3}[A-Za-z]+[@#_]{2,3})\s*|\W{1,8}")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _FILE = re.compile(r"/[^/]*\.[a-z]\w{1,10}$")
 
 # No part of these reads past the start of its next match, which keeps them linear.
 _URI_USER = re.compile(
-    r"(?<![\w+.-])(?P<scheme>[\w+.-]*)://(?P<user>[^\s/:@]*)(?::(?P<password>(?:(?!://)\S)*))?@"
-    r"(?!sha256:)"
+    r"(?<![\w+.-])(?P<scheme>[\w+.-]*)://(?P<user>[^\s/:@]*(?:@[^\s/:@]*(?=:))?)"
+    r"(?::(?P<password>(?:(?!://)\S)*))?@(?!sha256:)"
 )
 _KNOWN_SHAPES = re.compile(
     r"(?<![\w-])(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{32,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
     r"|glpat-[\w-]{20,}|xox[abprs]-[\w-]{20,}|A[KS]IA[A-Z0-9]{16}|dapi[0-9a-f]{32}|AIza[\w-]{35}"
     r"|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+|Bearer [\w.~+/=-]{12,})"
     r"|(?<=hooks\.slack\.com/services/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+"
+    r"|(?<=:)[^\s:@]{1,128}(?=@(?:tcp|unix)\()|(?<=jdbc:oracle:thin:)[^\s@]{1,128}(?=@)"
+    r"|(?<=/bot)\d{6,12}:[\w-]{30,}|(?<=<password>)[^<]+"
     r"|(?:(?<=\s-u )|(?<=--user ))[^\s:]{1,64}:\S+"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[^-]*(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:(?!-----)[\s\S])*"
+    r"(?:-----END [A-Z ]{0,20}PRIVATE KEY-----)?"
 )
 _NAME = re.compile(
     r"""(?<![\w.-])(?:(--[\w.-]+)[ \t]+(?![-=\s])|([\w.-]+)\\?["']?(?:[ \t]{0,8}=|:(?!//))[ \t]*)"""
@@ -63,8 +66,10 @@ _ENOUGH_TO_JUDGE = 200  # characters
 
 def is_secret(name: str, value: Any, parent: str = "") -> bool:
     """Whether a value under this name is a secret. For a section, whether all in it are."""
-    if value is None or isinstance(value, bool | float) or value in ("", REDACTED):
+    if value is None or value in ("", REDACTED) or (isinstance(value, int) and abs(value) < 1000):
         return False
+    if isinstance(value, float):  # YAML reads some passwords as one.
+        return value >= 1000 and name.lower().endswith("password")
     if isinstance(value, str) and _SWITCH.fullmatch(value):
         return False
     if not (own := _words(name)):
@@ -74,6 +79,7 @@ def is_secret(name: str, value: Any, parent: str = "") -> bool:
         owner = own[at - 1] if at else "".join(before)
         if _STRONG.search(word) or (word in _WEAK and _OWNERS.fullmatch(owner)):
             is_about = at + 1 < len(own) and _ABOUT.fullmatch(own[-1])
+            is_about = is_about or (word in _WEAK and value == f"{owner}_id")  # a column's name
             is_number = word.startswith("token") and isinstance(value, int)  # a token's id
             if not (is_about or is_number) and (
                 word in _WEAK or _counts(word, own[at + 1 :], value)
@@ -97,7 +103,9 @@ def hide_in_text(text: str, learn: Callable[[str], None]) -> str:
             is_token = len(user) >= 20 and not scheme.startswith(("abfs", "wasb"))
             return f"{scheme}://{hidden(user)}@" if is_token else match[0]
         is_host = "." in user or user == "localhost" or "?" in password
-        is_port = scheme.startswith("http") and is_host and re.match(r"\d+/", password)
+        is_port = scheme.startswith("http") and re.match(
+            r"\d+/" if is_host else r"\d{4}/", password
+        )
         return match[0] if is_port else f"{scheme}://{user}:{hidden(password)}@"
 
     text = _KNOWN_SHAPES.sub(lambda match: hidden(match[0]), _URI_USER.sub(in_uri, text))
@@ -141,8 +149,12 @@ def _weakly_secret(word: str, before: list[str], after: list[str], value: Any) -
         return False
     if is_last and word in ("pass", "pw"):
         return not _NO_PASSWORD.fullmatch(owner)
+    if word == "sig":  # of a signed address
+        return not (before or after or value.startswith("sig"))
+    if len(after) == 1 and not before and _OWNERS.fullmatch(after[0]):  # as in TOKEN_GITHUB
+        return True
     if is_last and word == "token":
-        return not before or not re.fullmatch(r"[A-Za-z_]{0,7}|[a-z]+(_[a-z]+)+", value)
+        return not before or not re.fullmatch(r"[A-Za-z_]{0,7}|[a-z]{0,12}|[a-z]+(_[a-z]+)+", value)
     return owner != "cache" and not _FILE.search(value[-_ENOUGH_TO_JUDGE:]) and _looks_random(value)
 
 
@@ -152,4 +164,8 @@ def _looks_random(text: str) -> bool:
         re.search(r"\d", run) and re.search("[A-Za-z]", run) for run in runs if "/" not in run
     )
     is_mixed = (len(re.findall("[a-z][A-Z]", run)) > 3 for run in runs)
-    return any(has_all) or any(is_mixed) or bool(_UUID.search(text))
+    is_jumbled = (
+        re.fullmatch(r"[A-Za-z0-9]{10,}", text)
+        and len(re.findall(r"\d(?=[A-Za-z])|[a-z](?=[A-Z])", text)) > 3
+    )
+    return any(has_all) or any(is_mixed) or bool(is_jumbled) or bool(_UUID.search(text))

@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 _READ = re.compile(r"""\$\{\s*oc\.env\s*:\s*\\?['"]?(\w+)""")
@@ -29,10 +28,7 @@ def note_hydra_job() -> None:
     """Note those that the running Hydra job's config reads, if there is one."""
     module = sys.modules.get("hydra.core.hydra_config")
     if module and module.HydraConfig.initialized():
-        hydra = module.HydraConfig.get()
-        with suppress(Exception):  # Without a job, or its `output_subdir`, there is no such file.
-            saved = Path(hydra.runtime.output_dir, hydra.output_subdir, "config.yaml")
-            note(_READ.findall(saved.read_text("utf-8")))
+        note_config(module.HydraConfig.get()._get_root())
 
 
 def noted() -> list[str]:
@@ -51,10 +47,6 @@ def value_of(name: str) -> str | None:
     return None
 
 
-def placeholders() -> dict[str, str]:
-    """What stands for each value. A path that exists is no secret, and neither is a number."""
-    return {
-        value: f"${name}"
-        for name, value in _values.items()
-        if not (os.path.exists(value) or re.fullmatch(r"[\d.e-]{0,7}", value))
-    }
+def values() -> dict[str, str]:
+    """By name. A path that exists is no secret."""
+    return {name: value for name, value in _values.items() if not os.path.exists(value)}

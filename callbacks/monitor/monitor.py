@@ -20,7 +20,7 @@ from lightmeter.callbacks.monitor.publisher import AfterHook, Publisher
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
-from lightmeter.loggers.resumable import is_sigterm
+from lightmeter.loggers.endings import is_sigterm
 from lightmeter.metrics import UnmatchedStateWarning
 
 STATE_VERSION = 1

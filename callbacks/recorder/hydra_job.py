@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.resolvers import oc
 
 from lightmeter.loggers import redact, variables
-from lightmeter.loggers.redaction import plain, with_types
+from lightmeter.loggers.plain import plain, with_types
 
 _OWN_RESOLVER = "lightmeter.env"
 

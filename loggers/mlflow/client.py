@@ -29,6 +29,8 @@ class LazyClient:
 
         from lightmeter.loggers.mlflow.store import connect
 
+        if name.startswith(("get_", "search_", "list_", "download_")):
+            self._logger._flush()  # so that what was logged can be read back
         if not (name in vars(_ByJournal) or name in _BY_WAY_OF_THOSE):
             return getattr(connect(self._uri), name)
 

@@ -26,7 +26,7 @@ from lightmeter.loggers.mlflow.keys import folder_name
 from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT
 from lightmeter.loggers.mlflow.tags import FINISHED_AT
 from lightmeter.loggers.mlflow.writer import JournalWriter, pairs_of
-from lightmeter.loggers.redaction import redact_text
+from lightmeter.loggers.redaction import redact, redact_shown, redact_text
 from lightmeter.loggers.resumable import is_rank_zero
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         self._checkpoints = Checkpoints(checkpoint_path_prefix)
         self._checkpointers: list[ModelCheckpoint] = []
         self._prefix = prefix
-        self._key_prefix = f"{prefix}{self.LOGGER_JOIN_CHAR}" if prefix else ""
+        self._own_client: Any = None
         self._artifact_location = artifact_location and uris.absolute(str(artifact_location))
         self._synchronous = naming.flag("synchronous", synchronous)
         self._offline = naming.flag("offline", offline)
@@ -118,7 +118,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         """An `MlflowClient`, made on first use. Its calls bypass the journal and can block."""
         if "mlflow" in sys.modules:
             environment.point_mlflow_at(self._tracking_uri)
-        return cast("MlflowClient", LazyClient(self, self._tracking_uri))
+        return cast("MlflowClient", self._own_client or LazyClient(self, self._tracking_uri))
 
     @property
     def run_id(self) -> str | None:
@@ -132,10 +132,16 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         """MLflow's id of the experiment. None if the store is not there."""
         return self._ids()[1]
 
-    # Code that was written for Lightning's logger reads these.
-    _run_id = run_id
-    _experiment_id = experiment_id
-    _mlflow_client = experiment
+    def _join_run(self, run_id: str | None) -> None:
+        self._close(None)
+        self._set_up_journal(run_id, None, self._resume)
+
+    # Code that was written for Lightning's logger reads and sets these.
+    _run_id: Any = property(lambda self: self.run_id, _join_run)
+    _experiment_id: Any = property(lambda self: self.experiment_id, lambda self, _: None)
+    _mlflow_client: Any = property(
+        lambda self: self.experiment, lambda self, client: setattr(self, "_own_client", client)
+    )
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         """Append the values to the journal."""
@@ -153,12 +159,12 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Mapping[str, Any] | Namespace) -> None:
         """Record params, flattened and less their secrets."""
-        self._record("params", pairs=pairs_of(params or {}))
+        self._record("params", pairs=pairs_of(redact(params or {})))
 
     @rank_zero_only
     def set_tags(self, tags: Mapping[str, Any]) -> None:
         """Set tags on the run, less their secrets."""
-        self._record("tags", pairs=pairs_of(tags))
+        self._record("tags", pairs=pairs_of(redact_shown(tags)))
 
     @rank_zero_only
     def join_parent(self, key: str, parent_name: str, own_name: str = "") -> None:
@@ -189,7 +195,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:
         """Upload checkpoints as `log_model` says: now, at the end, or never."""
         if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
-            self._log_checkpoints(checkpoint_callback)
+            self._scan_and_log_checkpoints(checkpoint_callback)
         if self._log_model and checkpoint_callback not in self._checkpointers:
             self._checkpointers.append(checkpoint_callback)
 
@@ -202,12 +208,12 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_checkpointers": []}
 
-    def _log_checkpoints(self, callback: ModelCheckpoint) -> None:
-        self._checkpoints.upload_new(callback, self.journal_dir, self._add_artifact)
+    def _scan_and_log_checkpoints(self, checkpoint_callback: ModelCheckpoint) -> None:
+        self._checkpoints.upload_new(checkpoint_callback, self.journal_dir, self._add_artifact)
 
     def _on_closing(self, ending: str | None) -> None:
         while self._checkpointers:
-            self._log_checkpoints(self._checkpointers.pop())
+            self._scan_and_log_checkpoints(self._checkpointers.pop())
         super()._on_closing(ending)
 
 

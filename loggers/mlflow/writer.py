@@ -5,7 +5,6 @@ import getpass
 import os
 import tempfile
 import uuid
-from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -21,7 +20,7 @@ from lightmeter.loggers.mlflow.journal import Journal
 from lightmeter.loggers.mlflow.keys import JOURNALS_FOLDER
 from lightmeter.loggers.mlflow.orphans import Orphans
 from lightmeter.loggers.mlflow.progress import Progress
-from lightmeter.loggers.redaction import redact
+from lightmeter.loggers.redaction import redact_shown
 from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger, is_rank_zero
 
 _IN_MEMORY = "/dev/shm"
@@ -49,6 +48,7 @@ class JournalWriter(ResumableLogger):
         self._orphans: Orphans | None = None
         self._continues: Origin | None = None
         self._outbox = Outbox()
+        self._tags_given: tuple[str, list[tuple[str, str]]] | None = None
         self._set_up(self._new_identity(run_id), resume, pinned=run_id is not None)
 
     @property
@@ -171,7 +171,9 @@ class JournalWriter(ResumableLogger):
         overflow = functools.partial(courier.hand_over, segment) if courier else None
         file = LocalLog(segment, self._guard, overflow)
         if is_new and not (self._run["run_id"] or self._visiting):
-            file.write(records.encode("tags", pairs=pairs_of(environment.context_tags())))
+            file.write(
+                records.encode("tags", pairs=pairs_of(redact_shown(environment.context_tags())))
+            )
         if courier:
             courier.follow()
         if courier and self._orphans is None:
@@ -206,8 +208,15 @@ class JournalWriter(ResumableLogger):
 
     def _on_running(self) -> None:
         self._write(records.encode("status", status="RUNNING", visit=self._visiting))
-        tags = {k: v for k, v in self.tags.items() if k != "mlflow.runName" or not self._run_name}
-        self._write(records.encode("tags", pairs=pairs_of(tags)))
+        tags = {
+            k: v
+            for k, v in (self.tags or {}).items()
+            if k != "mlflow.runName" or not self._run_name
+        }
+        given = self._run["key"], pairs_of(redact_shown(tags))
+        if given != self._tags_given:  # Otherwise each stage would undo a later `set_tags`.
+            self._tags_given = given
+            self._write(records.encode("tags", pairs=given[1]))
 
     def _on_closing(self, ending: str | None) -> None:
         if ending:
@@ -220,6 +229,6 @@ class JournalWriter(ResumableLogger):
                 self._orphans.wait()
 
 
-def pairs_of(config: Mapping[str, Any] | Namespace) -> list[tuple[str, str]]:
-    """Params or tags as flat pairs of text, less their secrets."""
-    return [(key, str(value)) for key, value in flatten(redact(config)).items()]
+def pairs_of(config: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Params or tags as flat pairs of text."""
+    return [(key, str(value)) for key, value in flatten(config).items()]

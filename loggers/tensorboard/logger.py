@@ -21,7 +21,8 @@ from torch.utils.tensorboard import SummaryWriter, summary
 
 from lightmeter.loggers.files import LocalLog, RemoteLog
 from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
-from lightmeter.loggers.redaction import plain, redact_keeping_types, redact_text
+from lightmeter.loggers.plain import plain
+from lightmeter.loggers.redaction import redact_keeping_types, redact_text
 from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger, is_rank_zero
 from lightmeter.loggers.run_folder import RunFolder
 from lightmeter.loggers.tensorboard import events, hparams_file
@@ -62,7 +63,6 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         self._local = isinstance(self._fs, LocalFileSystem)
         if self._local:  # a later change of directory must not move the run
             self._root_dir = self._fs._strip_protocol(os.path.expandvars(self._root_dir))
-        self._key_prefix = f"{prefix}{self.LOGGER_JOIN_CHAR}" if prefix else ""
         self._purge_step = kwargs.get("purge_step")
         self.hparams: dict[str, Any] = {}
         self._hparams_unwritten = False
@@ -78,10 +78,21 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
     @property
     def version(self) -> int | str:
         """The run's number, reserved on first use so that parallel jobs never share one."""
+        if self._version is not None and not (self._pinned or self._begun):  # It was set later.
+            self._run, self._pinned = self._run | {"version": self._version}, True
         if super().identity["version"] is None:
             self._run = self._run | {"version": self._reserve_version()}
         version: int | str = self._run["version"]
         return version
+
+    @property
+    def log_dir(self) -> str:
+        """The run's folder. It is made, since callbacks write into it before the first point."""
+        folder = super().log_dir
+        if self._local and is_rank_zero():
+            with self._guard():
+                os.makedirs(folder, exist_ok=True)
+        return folder
 
     @property
     def identity(self) -> Identity:
@@ -220,6 +231,8 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
     def _move_to(self, run: Identity) -> None:
         if self._local and not self._begun and self._run["version"] is not None:
             with suppress(OSError):  # give back the number that was reserved, if still unused
+                if self.sub_dir:
+                    (self._path_of(self._run["version"]) / self.sub_dir).rmdir()
                 self._path_of(self._run["version"]).rmdir()
         self._run = run
 
@@ -243,6 +256,8 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
             Path(self.log_dir, f".run-{self._run['key']}").touch()
             file = LocalLog(Path(self.log_dir, name), self._guard)
             file.write(events.file_header())
+            if not (hparams := Path(self.log_dir, self.NAME_HPARAMS_FILE)).exists():
+                hparams.write_bytes(hparams_file.encode(redact_keeping_types(self.hparams)))
         else:
             every = self._kwargs.get("flush_secs", 10)
             path = f"{self.log_dir}/{name}"

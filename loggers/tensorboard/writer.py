@@ -23,10 +23,12 @@ class SharedSummaryWriter(SummaryWriter):
     """A `SummaryWriter` that touches no disk until it is used, and follows a resumed run."""
 
     all_writers: Any
+    file_writer: Any
 
     def __init__(self, file_writer: SharedFileWriter, **options: Any) -> None:
         self._shared = file_writer
         super().__init__(log_dir="unused", **options)
+        self.file_writer = file_writer
         del self.log_dir
 
     def __getattr__(self, name: str) -> object:

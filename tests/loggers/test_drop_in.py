@@ -9,6 +9,7 @@ import mlflow
 import pytest
 import pytorch_lightning
 from lightning.pytorch import loggers as stock
+from lightning.pytorch.callbacks import LambdaCallback
 from matplotlib.figure import Figure
 
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
@@ -148,3 +149,37 @@ def test_tables_join_the_users_own(make_logger, client):
     logger.finalize("success")
     listed = json.loads(client.get_run(logger.run_id).data.tags["mlflow.loggedArtifacts"])
     assert [table["path"] for table in listed] == ["a", "b"]
+
+
+def test_private_names_that_users_set_and_override(make_logger, client, experiment):
+    class Own(MLflowLogger):
+        def _scan_and_log_checkpoints(self, checkpoint_callback):
+            self.log_file("", "mine")
+
+    run_id = client.create_run(client.create_experiment(experiment)).info.run_id
+    logger, board = Own(tracking_uri=client.tracking_uri, log_model=True), TensorBoardLogger()
+    logger._run_id, logger._prefix, logger._mlflow_client = run_id, "fold", client
+    board._version = "fold"
+    trainer([logger, board]).fit(Counter())
+    assert logger.experiment is client
+    assert history(client, run_id, "fold-value") == curve("logs/lightning_logs/fold") != []
+    assert [file.path for file in client.list_artifacts(run_id)] == ["mine"]
+
+
+def test_later_stage_keeps_a_changed_tag_and_what_was_logged_reads_back(make_logger):
+    fit = trainer(logger := make_logger(tags={"stage": "new"}))
+    fit.fit(Counter())
+    logger.set_tags({"stage": "trained"})
+    assert logger.experiment.get_run(logger.run_id).data.tags["stage"] == "trained"
+    fit.test(Counter(), verbose=False)
+    assert logger.experiment.get_run(logger.run_id).data.tags["stage"] == "trained"
+
+
+@pytest.mark.parametrize("options", [{"version": "named"}, {"sub_dir": "inner"}])
+def test_callback_writes_into_the_log_dir_before_the_first_point(options):
+    def write(trainer, *_, **__):
+        Path(trainer.logger.log_dir, "notes.txt").touch()
+
+    logger = TensorBoardLogger(**options)
+    trainer(logger, callbacks=[LambdaCallback(setup=write)]).fit(Counter())
+    assert {"notes.txt", "hparams.yaml"} <= {*os.listdir(logger.log_dir)}

@@ -1,9 +1,12 @@
 """Checkpoints among a run's artifacts."""
 
+import functools
 import os
 from argparse import Namespace
+from collections import Counter as Tally
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -23,7 +26,7 @@ class Configured(Counter):
         self.save_hyperparameters()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Login:
     password: str
     port: int = 5
@@ -32,6 +35,11 @@ class Login:
 class Pair(NamedTuple):
     uri: str
     weight: float
+
+
+class Account(NamedTuple):
+    user: str
+    password: str
 
 
 def uploaded(client, logger):
@@ -121,7 +129,9 @@ def copied(checkpoint):
     [
         lambda secret: {"db": {"password": secret}, "id2label": {0: "cat"}, "size": (1, 2)},
         lambda secret: {"args": Namespace(hf_token=secret, lr=0.1, out=Path("out"))},
-        lambda secret: {"logins": [Login(secret)]},
+        lambda secret: {"logins": [Login(secret)], "api_key": secret.encode()},
+        lambda secret: {"login": Account("me", secret), "counts": Tally(secret=3, the=9)},
+        lambda secret: OmegaConf.create({"api_key": secret, "at": Path("a"), "text": r"\${b}"}),
         lambda secret: {"source": Pair(f"postgresql://user:{secret}@db/x", 0.5)},
         lambda secret: OmegaConf.create({"api_key": secret, "names": {1: "a"}, "lr": 0.1}),
         lambda secret: {
@@ -135,21 +145,32 @@ def test_only_the_secret_changes(make):
     assert SECRET.encode() not in Path("copy").read_bytes()
 
 
+@pytest.mark.parametrize("secret", [SECRET, "short", 123456])
+def test_secret_in_a_partial(secret):
+    got = copied({"hyper_parameters": {"client": functools.partial(dict, password=secret, n=5)}})
+    assert got["hyper_parameters"]["client"]() == {"password": "<redacted>", "n": 5}
+
+
 def test_checkpoint_without_secrets_is_copied_as_it_is():
     vocabulary = {f"word{index}": index for index in range(5000)} | {"password": 5000}
     hparams = {"vocabulary": vocabulary, "net": torch.nn.Linear(2, 2), "nan": float("nan")}
-    hparams["itself"] = hparams
+    nodes = [{"classes": ["pass", "fail"], "unk_token": "@@UNKNOWN@@"} for _ in range(40)]
+    for node in (*nodes, hparams):
+        node["near"] = list(nodes)
     copied({"hyper_parameters": hparams})
     assert Path("copy").read_bytes() == Path("source").read_bytes()
 
 
-def test_secret_that_cannot_be_taken_out_stops_the_upload(make_logger, client, caplog):
-    class Leaky(Configured):
-        def on_save_checkpoint(self, checkpoint):
-            checkpoint["note"] = SECRET
+def test_secret_is_taken_out_wherever_it_stands_and_is_named(caplog):
+    weights = {"weight": torch.arange(5.0)}
+    hparams = {"some_password": SECRET, "db": {"password": "weight"}}
+    got = copied({"state_dict": weights, "note": f"by {SECRET}", "hyper_parameters": hparams})
+    assert got["note"] == "by <redacted>"
+    assert torch.load("copy", mmap=True)["state_dict"]["weight"].tolist() == [0, 1, 2, 3, 4]
+    assert "some_password" in caplog.text
 
-    logger = make_logger(log_model=True)
-    trainer(logger, callbacks=[ModelCheckpoint()]).fit(Leaky({"api_key": SECRET}))
-    assert uploaded(client, logger) == {}
-    assert "was not logged to MLflow" in caplog.text
-    assert "ignore=" in caplog.text
+
+def test_module_that_holds_its_trainer(make_logger, client, caplog):
+    fit = trainer(logger := make_logger(log_model=True), callbacks=[ModelCheckpoint("c", "m")])
+    fit.fit(Configured(SimpleNamespace(loggers=[logger])))
+    assert uploaded(client, logger)["m/m.ckpt"].read_bytes() == Path("c/m.ckpt").read_bytes()

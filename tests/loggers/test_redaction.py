@@ -1,9 +1,12 @@
 """Secrets stay out, and their harmless namesakes stay in."""
 
+from collections import namedtuple
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -55,7 +58,11 @@ def test_secret_is_hidden_at_any_depth(name, parents):
         OmegaConf.create({"harmless": "${oc.env:SERVICE_TOKEN}"}),
         {"db": {"pass": "short"}, "db_pw": "short", "mysql_pass": "short", "apikey": "short"},
         {"wandb": {"key": "short"}, "github_pat": "short", "api_key_prod": "short"},
-        {"hf_token_write": SECRET},
+        {"hf_token_write": SECRET, "TOKEN_GITHUB": "short", "dbpass": "short", "jwt": "short"},
+        {"uri": "postgresql://me@server:short@db/x", "go": "me:short@tcp(db:3306)/x"},
+        {"java": "jdbc:oracle:thin:me/short@db:1521/x", "password": 1234.5},
+        {"pem": "-----BEGIN RSA PRIVATE KEY-----\nProc-Type: 4\n\nshort"},
+        {"login": namedtuple("Login", "user password")("me", "short")},
         {"env": [{"name": "DB_PASSWORD", "value": "short"}]},
         {"headers": [["X-Api-Key", "short"]], "auth": ("me", "short")},
         {"command": "fetch --password short --out x", "curl": "curl -u me:short there"},
@@ -88,6 +95,13 @@ def test_harmless_namesakes_are_kept():
         "heads": {"token": {"width": 4}},
         "author": "unknown",
         "pool_token": "cls",
+        "mask_token": "learnable",
+        "eos_token": "<|im_end|>\n",
+        "sig": 3,
+        "classes": ["pass", "fail"],
+        "label2id": {"O": 0, "PASSWORD": 1001, "API_KEY": 1002},
+        "session_key": "session_id",
+        "mirror": "http://mirror:8080/models/bert@v2",
         "think_token": "<think>",
         "two_pass": {"drop_token": 0.1},
         "s3_key": "runs/3f9a1c0b7d2e4f68a1b2/model.ckpt",
@@ -128,6 +142,39 @@ def test_value_from_the_environment_is_hidden_in_the_modules_hyperparameters(mon
     config = OmegaConf.create({"model": {"connection": "${oc.env:LAB_CONNECTION}"}})
     RunRecorder(config)
     assert redact({**config.model}) == {"connection": "$LAB_CONNECTION"}
+
+
+def test_short_value_from_the_environment_and_tags_are_left_alone(make_logger, client, monkeypatch):
+    monkeypatch.setattr(variables, "_values", {})
+    for name, value in {"POOL": "mean", "JOB": "baseline-2027", "DB_PASSWORD": "short"}.items():
+        monkeypatch.setenv(name, value)
+        RunRecorder(OmegaConf.create({"it": f"${{oc.env:{name}}}"}))
+    assert redact({"reduction": "mean", "a": "short"}) == {"reduction": "mean", "a": "$DB_PASSWORD"}
+    logger = make_logger(run_name="baseline-2027", tags={"job": "baseline-2027"})
+    run = client.get_run(logger.run_id)
+    assert run.info.run_name == run.data.tags["job"] == "baseline-2027"
+    logger.finalize("success")
+
+
+def test_hydra_job_that_saves_no_config_still_hides_its_variables(script):
+    Path("app.yaml").write_text("connection: ${oc.env:LAB_CONNECTION}")
+    code = """
+import os, sys, hydra
+from lightmeter.loggers import TensorBoardLogger, redact
+sys.argv = ["app.py", "hydra.output_subdir=null"]
+__file__ = os.path.abspath("app.py")
+@hydra.main(os.getcwd(), "app", version_base="1.3")
+def app(config):
+    TensorBoardLogger()
+    print(redact(config.connection))
+app()
+"""
+    assert script(code, env={"LAB_CONNECTION": SECRET}).communicate()[0] == "$LAB_CONNECTION\n"
+
+
+def test_values_that_only_look_like_scalars():
+    config = {"dtype": np.dtype("float32"), "meta": torch.empty((), device="meta")}
+    assert redact(config) == {key: str(value) for key, value in config.items()}
 
 
 def test_recorder_leaves_the_users_resolver_in_place(monkeypatch):

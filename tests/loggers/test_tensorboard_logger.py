@@ -4,6 +4,7 @@ import math
 import tempfile
 import threading
 import uuid
+from datetime import date
 from pathlib import Path
 from typing import ClassVar
 
@@ -161,11 +162,12 @@ def test_testing_an_earlier_checkpoint_hides_no_later_value():
 
 def test_hparams_file_gives_the_same_values_back_or_none():
     hparams = {"id2label": {0: "cat", 1: "dog"}, "size": (3, 3), "lr": 1e-5, "name": "1e-5"}
+    hparams |= {"act": torch.nn.ReLU, "edges": {("a", "b"): {1, 2}}, "day": date(2020, 1, 2)}
     logger = TensorBoardLogger()
     logger.log_hyperparams(hparams)
     logger.finalize("success")
     path = f"{logger.log_dir}/hparams.yaml"
-    assert load_hparams_from_yaml(path, use_omegaconf=False) == hparams
+    assert [*load_hparams_from_yaml(path, use_omegaconf=False).items()] == [*hparams.items()]
 
     logger.log_hyperparams({"weights": torch.ones(2)})
     logger.finalize("success")
