@@ -23,6 +23,7 @@ class Courier:
         self._workspace, self._timeout = workspace, timeout
         self._following: dict[str, str] | None = None  # the variables of the sender that follows
         self._restarts = 0
+        self._handed_over: tuple[Path, int] | None = None  # and the size that would hold it all
 
     def follow(self) -> None:
         """Deliver in the background until `finish`, even if this process dies."""
@@ -31,6 +32,7 @@ class Courier:
 
     def hand_over(self, segment: Path, place: int, line: bytes) -> None:
         """Give the sender a line that the disk refused."""
+        self._handed_over = segment, place + len(line)
         message = {"segment": segment.name, "place": place, "line": line.decode()}
         with suppress(OSError):
             SenderProcess.submit(self._variables(), self._message(**message), None)
@@ -47,11 +49,17 @@ class Courier:
             arrived = self._reach(variables, Goal.FINISH, was_following)
         finally:  # also on Ctrl-C
             if not arrived:
+                if self._handed_over:
+                    segment, size = self._handed_over
+                    self.progress.is_journal_whole = segment.stat().st_size >= size
                 log.warning(self.progress.undelivered())
         return arrived
 
     def _variables(self) -> dict[str, str]:
-        return self._following or environment.for_sender(self.progress.uri, self._workspace)
+        return self._following or self._present_variables()
+
+    def _present_variables(self) -> dict[str, str]:
+        return environment.for_sender(self.progress.uri, self._workspace)
 
     def _reach(self, variables: dict[str, str], goal: Goal, ends_following: bool = False) -> bool:
         done, self.progress.refusal = threading.Event(), None
@@ -68,6 +76,15 @@ class Courier:
                 return
             if news is None:
                 is_done, news = True, {"refusal": "The sender keeps dying. Is memory short?"}
+            if news.pop("dropped", False):
+                present = self._present_variables()
+                self._following = self._following and present
+                if goal is not Goal.FOLLOW or self._following:
+                    self._ask(present, goal, done, ends)
+                return
+            if news.pop("denied", False) and self._present_variables() != variables:
+                with suppress(OSError):  # The credentials may have been renewed.
+                    SenderProcess.submit(variables, self._message(drop=True), None)
             self._restarts *= not news.get("arrived")
             self.progress.update(**news)
             if is_done:

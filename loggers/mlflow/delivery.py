@@ -5,6 +5,7 @@ as it is made, and only what really arrives is reported as progress, so every wa
 """
 
 import importlib
+import math
 import threading
 import time
 from contextlib import suppress
@@ -17,7 +18,7 @@ from lightmeter.loggers.mlflow import uris, wire
 from lightmeter.loggers.mlflow.failures import Attempts, Failure, Schedule
 from lightmeter.loggers.mlflow.journal import Journal, Refusal
 from lightmeter.loggers.mlflow.progress import Goal, Request
-from lightmeter.loggers.mlflow.receipt import Receipt
+from lightmeter.loggers.mlflow.receipt import Parcel, Receipt
 from lightmeter.loggers.mlflow.shipping import Shipping
 from lightmeter.loggers.mlflow.sieve import Sieve
 from lightmeter.loggers.mlflow.store import Store
@@ -26,7 +27,8 @@ from lightmeter.loggers.mlflow.uploads import Uploads
 _PAUSE, _LONGEST_PAUSE_IN_OUTAGE, _PAUSE_AFTER_REFUSAL = 1.0, 1.5, 5.0
 _NEW_DATABASE = 120.0  # seconds to make one, on a crowded machine
 _REJECTIONS_WORTH_WAITING_FOR = 6  # over about three seconds
-_BATCHES_PER_RETRY = 10  # in a backlog
+_REJECTIONS_IN_ALL, _SPELL = 30, 3.0  # With many items, fewer of each do, after so many seconds.
+_HURRY, _HURRIED_PAUSE = 15.0, 0.1  # for how long a stage's end quickens retries, and to what
 
 
 class Delivery:
@@ -46,6 +48,7 @@ class Delivery:
         self._uploads = Uploads(journal, self._report, self._woken.set)
         self._shipping = Shipping(journal, self._uploads, self._schedule, self._report)
         self._turns = self._outages = 0
+        self._hurried_at = self._arrived_at = self._next_retry = -math.inf
 
     def take(self, request: Request) -> None:
         """Work for this request too. To finish is the end of following."""
@@ -65,6 +68,11 @@ class Delivery:
                 self._is_running = True
                 threading.Thread(target=self._run, daemon=True).start()
 
+    def drop(self) -> None:
+        """Leave all requests to another sender."""
+        with self._requests_lock:
+            self._end(self._requests, dropped=True)
+
     def _run(self) -> None:
         wire.this_thread.is_counted = False
         while True:
@@ -74,7 +82,7 @@ class Delivery:
                 if not requests:
                     return
                 if self._is_hurried:
-                    self._is_hurried = False
+                    self._is_hurried, self._hurried_at = False, time.monotonic()
                     self._schedule.clear()
             self._woken.wait(self._try_a_turn(requests))
 
@@ -96,7 +104,9 @@ class Delivery:
             failure, self._outages = Failure.of(error, self._uri), self._outages + 1
             if failure.is_rejection:
                 cure = failure.cure or "Check tracking_uri, experiment_name and run_id."
-                self._report(trouble=f"{failure.text} {cure}", about=cure)
+                self._report(
+                    trouble=f"{failure.text} {cure}", about=cure, denied=bool(failure.cure)
+                )
             else:
                 self._report(outage=failure.text)
             return min(0.05 * self._outages**2, _LONGEST_PAUSE_IN_OUTAGE)
@@ -151,16 +161,24 @@ class Delivery:
             if self._uploads.advance(store, receipt, self._schedule):
                 self._note_arrival()
         self._turns += 1
-        is_retry_due = not has_more or self._turns % _BATCHES_PER_RETRY == 0
-        if is_retry_due and (parcel := self._shipping.next_parcel(receipt)):
-            self._shipping.retry(parcel, receipt, Sieve(store, run_id, self._note_arrival))
+        if parcel := self._shipping.next_parcel(receipt):
+            self._retry(parcel, Sieve(store, run_id, self._note_arrival))
         if has_more:
             return 0
         if not is_live and receipt.status == "RUNNING":
-            store.set_status(run_id, "KILLED", segments[-1].stat().st_mtime_ns // 1_000_000)
+            written_at = segments[-1].stat().st_mtime_ns // 1_000_000
+            store.mark_killed(run_id, max(receipt.logged_at, written_at))
             receipt.status = "KILLED"
             receipt.set_aside = [each for each in receipt.set_aside if each.kind != "status"]
         return None
+
+    def _retry(self, parcel: Parcel, sieve: Sieve) -> None:
+        """Repeated tries that bring nothing are spaced out, however many parcels there are."""
+        now, arrivals = time.monotonic(), self._receipt.arrivals
+        if now >= self._next_retry or not self._schedule[parcel.name].failures:
+            self._shipping.retry(parcel, self._receipt, sieve, self._save)
+            pause = _HURRIED_PAUSE if now < self._hurried_at + _HURRY else _PAUSE
+            self._next_retry = time.monotonic() + pause * (self._receipt.arrivals == arrivals)
 
     def _take_stock(self, segments: list[Path], is_live: bool, requests: list[Request]) -> float:
         """Answer the requests that need wait no longer, and say when the next turn is due."""
@@ -170,16 +188,31 @@ class Delivery:
         left, refusal = parcels + uploads, None
         if left:
             count = sum(parcel.count for parcel in receipt.set_aside) + len(uploads)
-            refusal = f"All but {count} of the items arrived. {left[0].reason}"
+            reason = next((each.reason for each in left if each.reason), None)
+            pending = next(iter(receipt.uploads), None) or receipt.set_aside[0].key
+            refusal = (
+                f"All but {count} of the items arrived. {reason or f'{pending!r} got no reply.'}"
+            )
+            self._report(standing=refusal)
+            if not (is_live or receipt.is_settled) and self._is_reached(Goal.FINISH, left):
+                receipt.is_settled = True
+                self._save()
         elif segments and not is_live and self._uploads.may_delete:
             with suppress(OSError):
                 self.journal.discard(segments)
                 self.journal.prune_neighbours()
-        self._answer([each for each in requests if _is_reached(each.goal, left)], refusal)
+        self._answer([each for each in requests if self._is_reached(each.goal, left)], refusal)
         now = time.monotonic()
         soon = [each.due for each in uploads if each.due > now]
-        soon += [each.due for each in parcels if each.failures < _REJECTIONS_WORTH_WAITING_FOR]
+        soon += [max(each.due, self._next_retry) if each.failures else now for each in parcels]
         return min([_PAUSE, *(max(due - now, 0) for due in soon)])
+
+    def _is_reached(self, goal: Goal, left: list[Attempts]) -> bool:
+        if goal is not Goal.FINISH or not left:
+            return goal is not Goal.FOLLOW and all(each.failures for each in left)
+        enough = min(_REJECTIONS_WORTH_WAITING_FOR, math.ceil(_REJECTIONS_IN_ALL / len(left)))
+        is_over = time.monotonic() > max(self._hurried_at, self._arrived_at) + _SPELL
+        return is_over and all(each.rejections >= enough for each in left)
 
     def _take_up(self, receipt: Receipt) -> None:
         if receipt.arrivals > self._receipt.arrivals and self._turns:
@@ -188,6 +221,7 @@ class Delivery:
 
     def _note_arrival(self) -> None:
         self._receipt.arrivals += 1
+        self._arrived_at = time.monotonic()
         self._report(arrived=True, backlog=self.journal.unsent_bytes(self._receipt))
 
     def _save(self) -> None:
@@ -211,9 +245,3 @@ class Delivery:
     def _report(self, **news: Any) -> None:
         for request in self._requests:
             request.report(**news)
-
-
-def _is_reached(goal: Goal, left: list[Attempts]) -> bool:
-    if goal is Goal.FINISH:
-        return all(each.rejections >= _REJECTIONS_WORTH_WAITING_FOR for each in left)
-    return goal is Goal.TRY and all(each.failures for each in left)

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from mlflow.exceptions import MlflowException
 
@@ -56,13 +57,20 @@ class Attempts:
     rejections: int = 0
     due: float = -math.inf
     reason: str = ""
+    is_denied: bool = False
+
+    def news(self, about: str) -> dict[str, Any]:
+        """The latest failure, as a `Request` hears of it."""
+        return {"trouble": self.reason, "about": about, "denied": self.is_denied}
 
     def after(self, failure: Failure, name: str) -> "Attempts":
         """With one more failure. Each doubles the pause."""
         pause = min(_FIRST_PAUSE * 2 ** min(self.failures, 20), _LONGEST_PAUSE)
         rejections = self.rejections + 1 if failure.is_rejection else 0
         reason = f"{name[:100]!r} was not accepted: {failure.text} {failure.cure}".rstrip()
-        return Attempts(self.failures + 1, rejections, time.monotonic() + pause, reason)
+        return Attempts(
+            self.failures + 1, rejections, time.monotonic() + pause, reason, bool(failure.cure)
+        )
 
 
 class Schedule(dict[Hashable, Attempts]):

@@ -124,7 +124,10 @@ class Journal(RunFolder):
         header = self.header()
         is_online = header.get("online", self._receipt_path(store).exists())
         place = header["tracking_uri"], header.get("workspace", workspace)
-        return is_online and place == (store, workspace) and not self.has_writer()
+        if not is_online or place != (store, workspace) or self.has_writer():
+            return False
+        receipt = self.receipt(store)
+        return not receipt.is_settled or self.unsent_bytes(receipt) > 0
 
     def neighbours(self) -> list["Journal"]:
         """The journals of its `save_dir`, itself included."""

@@ -19,6 +19,12 @@ _DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_TIMEOUT": 
 # MLflow's retries would create a second run when the reply to the first is lost.
 _OVERRIDES = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "PYTHONWARNINGS": "ignore"}
 
+# Not `-m`, with which a `queue.py` in the working directory would take the place of Python's.
+_START = (
+    "import sys; sys.path[:] = filter(None, sys.path + sys.argv[2:]); "
+    "__import__(sys.argv[1], fromlist=['main']).main()"
+)
+
 Listener = Callable[[bool, dict[str, Any] | None], None]
 """Hears whether its request is done, and the news: None if the sender has died."""
 
@@ -35,7 +41,7 @@ class SenderProcess:
         self._listeners: dict[int, Listener] = {}
         self._alive = True
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "lightmeter.loggers.mlflow.sender"],
+            [sys.executable, "-c", _START, "lightmeter.loggers.mlflow.sender", *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

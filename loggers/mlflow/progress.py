@@ -35,7 +35,11 @@ class Goal(enum.Enum):
 
 @dataclass(eq=False)
 class Request:
-    """A goal, and who hears the news on the way: the arguments of `Progress.update`, and `done`."""
+    """A goal, and who hears the news on the way.
+
+    That is the arguments of `Progress.update`, and three for the courier: whether the request is
+    `done`, whether access was `denied`, and whether it was `dropped` for another sender to take.
+    """
 
     goal: Goal
     report: Callable[..., None]
@@ -60,6 +64,8 @@ class Progress:
         self.trouble: str | None = None  # the latest failure
         self.is_in_outage = self.has_given_up = False
         self.advanced_at = 0.0
+        self.is_journal_whole = True
+        self._standing: str | None = None  # what is left, once all else has arrived
         self._is_quiet = is_quiet
         self._changed = threading.Condition()
         self._told: set[str] = set()
@@ -80,6 +86,7 @@ class Progress:
         about: str = "",
         notice: str | None = None,
         refusal: str | None = None,
+        standing: str | None = None,
     ) -> None:
         """Take in one piece of news, and pass on at once what the user can act on."""
         with self._changed:
@@ -89,7 +96,8 @@ class Progress:
                 self._first_ready_at = self._first_ready_at or now
             if arrived:
                 self._backlog, self.advanced_at = backlog, now
-                self.is_in_outage = False
+                self.is_in_outage, self._standing = False, None
+            self._standing = None if outage else standing or self._standing
             if busy_for is not None:
                 self._busy_until = now + busy_for
             if outage or trouble:
@@ -99,7 +107,7 @@ class Progress:
         if outage:
             self._tell("The store does not answer. Logging goes on, into the journal.")
         if trouble:
-            self._tell(f"{trouble} Nothing is lost: the sender keeps trying.", about)
+            self._tell(f"{trouble} The sender keeps trying.", about)
         if notice:
             self._tell(notice)
 
@@ -126,7 +134,7 @@ class Progress:
 
     def undelivered(self) -> str:
         """The message for a wait that ended with data left: why, and how to finish the job."""
-        cause = self.refusal or self.trouble or "It gave no reply."
+        cause = self.refusal or self._standing or self.trouble or "It gave no reply."
         return f"MLflow at {self.address} has not received everything. {cause} {self._way_out()}"
 
     def _deadline(self, started: float, timeout: float) -> float:
@@ -140,7 +148,13 @@ class Progress:
     def _way_out(self) -> str:
         command = shlex.join(["lightmeter", "sync", str(self.journal), *self.sync_options])
         hint = " (with credentials in MLFLOW_TRACKING_URI)" if self.uri != self.address else ""
-        return f"The data is safe in the journal. To send it{hint}, run:\n  {command}"
+        where = "The data is safe in the journal. To send it"
+        if not self.is_journal_whole:
+            where = (
+                "The disk was full, so what was logged since then is only in memory, and is lost "
+                "when this process ends. To send the earlier data"
+            )
+        return f"{where}{hint}, run:\n  {command}"
 
     def _tell(self, message: str, about: str | None = None) -> None:
         """Once for each subject, however the store words its errors."""

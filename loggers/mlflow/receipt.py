@@ -21,6 +21,8 @@ class Parcel:
     start: int
     end: int
     count: int
+    tries: int = 0  # on its own, since any of it last arrived
+    in_doubt: bool = True  # whether some of it may have arrived unnoticed
 
     @property
     def label(self) -> Label:
@@ -42,6 +44,8 @@ class Receipt:
     made_by_visit: bool = False
     offsets: dict[str, int] = field(default_factory=dict)
     in_doubt: bool = False  # whether points past `offsets` may have arrived too
+    logged_at: int = 0  # the time of the last record that was read
+    is_settled: bool = False  # The run has ended, and the store has rejected all that is left.
     arrivals: int = 0  # It rises with each, so that other senders see progress.
     set_aside: list[Parcel] = field(default_factory=list)
     uploads: dict[str, str] = field(default_factory=dict)  # each path's latest copy

@@ -46,6 +46,9 @@ class Sender:
         except Exception as error:
             report(done=True, refusal=redact_text(f"The sender cannot load MLflow: {error!r}."))
             return
+        if "drop" in message:
+            delivery.drop()
+            return
         if "line" in message:
             line = message["line"].encode()
             delivery.journal.remember(message["segment"], message["place"], line)
@@ -75,7 +78,7 @@ class Sender:
     def _finish(self, place: tuple[str, str], timeout: float) -> None:
         progress, ended = Progress(Path(place[0]), place[1]), threading.Event()
 
-        def report(done: bool = False, **news: Any) -> None:
+        def report(done: bool = False, denied: bool = False, **news: Any) -> None:
             progress.update(**news)
             if done:
                 ended.set()
@@ -107,7 +110,3 @@ def main() -> None:
         sender.take(json.loads(line))
     sender.finish()
     os._exit(0)  # A call that hangs must not keep the process.
-
-
-if __name__ == "__main__":
-    main()

@@ -14,6 +14,7 @@ from lightmeter.loggers.mlflow.uploads import Uploads
 
 _POINTS_PER_BATCH = 1000
 _BYTES_PER_PARCEL = 1 << 21
+_SAMPLES = {1: 0, 2: 4}  # by try: the first only sorts the labels, and later ones take one
 _REPLACED_BY_LATER = ("tags", "status")
 
 
@@ -24,7 +25,7 @@ class Shipping:
         self, journal: Journal, uploads: Uploads, schedule: Schedule, report: Callable[..., None]
     ) -> None:
         self._journal, self._uploads, self._schedule = journal, uploads, schedule
-        self._report = report
+        self._report, self._has_begun = report, False
         self._refused: set[Label] = set()  # Their next points travel apart from the others'.
         self._growing: dict[Label, tuple[object, ...]] = {}  # the parcels that those may join
 
@@ -32,6 +33,9 @@ class Shipping:
         self, segments: list[Path], receipt: Receipt, sieve: Sieve, save: Callable[[], None]
     ) -> bool:
         """Send the next points, or the next record of another kind. Says whether more may wait."""
+        if not self._has_begun:  # An earlier sender has found these out.
+            self._has_begun = True
+            self._refused = {each.label for each in receipt.set_aside if each.kind in POINTS}
         for segment in (path.name for path in segments):
             items, end, is_full = self._read(segment, receipt)
             if end > receipt.offsets.get(segment, 0):
@@ -39,7 +43,9 @@ class Shipping:
                 return is_full or segment != segments[-1].name
         return False
 
-    def retry(self, parcel: Parcel, receipt: Receipt, sieve: Sieve) -> None:
+    def retry(
+        self, parcel: Parcel, receipt: Receipt, sieve: Sieve, save: Callable[[], None]
+    ) -> None:
         """Send what the store now takes of a parcel."""
         lines = self._journal.lines(parcel.segment, parcel.start, parcel.end)
         found = ((records.decode(line), start, start + len(line)) for start, line in lines)
@@ -49,26 +55,38 @@ class Shipping:
             for item in (records.items_of(record, start, end) if record else ())
             if item.label == parcel.label
         ]
-        attempts = self._schedule.pop(parcel.name, Attempts())
+        attempts, tries = self._schedule.pop(parcel.name, Attempts()), parcel.tries + 1
+        was_in_doubt, parcel.in_doubt = parcel.in_doubt, True
+        save()
+        sieve.has_answered = True  # To blame a parcel wrongly costs no more than a pause.
         try:
-            sieve.by_item(sieve.unsent(items))
+            unsent = sieve.unsent(items) if was_in_doubt and parcel.kind in POINTS else items
+            sieve.by_item(unsent, _SAMPLES.get(tries, 1))
         finally:
             at, left = receipt.set_aside.index(parcel), list(_parcels(parcel.segment, items, sieve))
             receipt.set_aside[at : at + 1] = left
             if any(map(sieve.has_arrived, items)):
-                attempts = Attempts()
-                self._refused.discard(parcel.label)
-                self._growing.pop(parcel.label, None)
+                attempts, tries = Attempts(), 1
+                self._forgive(parcel.label, receipt)
             attempts = attempts.after(sieve.failure, parcel.key or parcel.kind)
-            self._schedule.update({each.name: attempts for each in left})
+            for each in left:
+                each.tries, self._schedule[each.name] = tries, attempts
         if left:
-            self._report(trouble=attempts.reason, about=parcel.key or parcel.kind)
+            self._report(**attempts.news(about=parcel.key or parcel.kind))
 
     def next_parcel(self, receipt: Receipt) -> Parcel | None:
         """Of the parcels that are due, the one that has failed least."""
         now, schedule = time.monotonic(), self._schedule
         due = (parcel for parcel in receipt.set_aside if schedule[parcel.name].due <= now)
-        return min(due, key=lambda parcel: schedule[parcel.name].failures, default=None)
+        return min(due, key=lambda each: (schedule[each.name].failures, each.tries), default=None)
+
+    def _forgive(self, label: Label, receipt: Receipt) -> None:
+        """The store takes the label now, so its other parcels need not wait."""
+        self._growing.pop(label, None)
+        if label in self._refused:
+            self._refused.remove(label)
+            for parcel in (each for each in receipt.set_aside if each.label == label):
+                self._schedule.pop(parcel.name, None)
 
     def _read(self, segment: str, receipt: Receipt) -> tuple[list[Item], int, bool]:
         """The next batch, where it ends, and whether that is before the segment does."""
@@ -80,6 +98,7 @@ class Shipping:
                 end = start + len(line)
                 continue
             own = records.items_of(record, start, start + len(line))
+            receipt.logged_at = max(receipt.logged_at, record["time"])
             is_points = record["kind"] == "metrics"
             if items and (not is_points or len(items) + len(own) > _POINTS_PER_BATCH):
                 return items, end, True
@@ -115,7 +134,7 @@ class Shipping:
         finally:  # An outage that came before anything arrived changes nothing.
             if is_over or any(map(sieve.has_arrived, items)):
                 self._set_aside(segment, items, receipt, sieve)
-                receipt.offsets[segment] = end
+                receipt.offsets[segment], receipt.is_settled = end, False
                 receipt.in_doubt &= kind not in POINTS
                 receipt.status = record["status"] if kind == "status" else receipt.status
 
@@ -124,17 +143,15 @@ class Shipping:
         replaced = {item.label for item in items if item.label[0] in _REPLACED_BY_LATER}
         receipt.set_aside = [each for each in receipt.set_aside if each.label not in replaced]
         by_name = {parcel.name: parcel for parcel in receipt.set_aside}
-        for parcel in by_name.values():
-            if parcel.label in arrived and parcel.label in self._refused:
-                self._schedule.pop(parcel.name, None)  # The store has changed its mind.
-        self._refused -= arrived
-        for label in arrived & self._growing.keys():
-            del self._growing[label]
+        for label in arrived:
+            self._forgive(label, receipt)
         for parcel in _parcels(segment, items, sieve):
             last = by_name.get(self._growing.get(parcel.label, ()))
             if last and _fits(last, parcel):
                 last.end, last.count = parcel.end, last.count + parcel.count
+                last.in_doubt |= parcel.in_doubt
                 continue
+            parcel.in_doubt |= parcel.kind == POINTS[1]  # It may be refused for being there.
             receipt.set_aside.append(parcel)
             if parcel.kind in POINTS and parcel.label not in arrived:
                 self._refused.add(parcel.label)
@@ -151,7 +168,9 @@ def _parcels(segment: str, items: Sequence[Item], sieve: Sieve) -> Iterator[Parc
         elif run := runs.get(item.label):
             run.end, run.count = item.end, run.count + 1
         else:
-            runs[item.label] = Parcel(*item.label, segment, item.start, item.end, 1)
+            runs[item.label] = Parcel(
+                *item.label, segment, item.start, item.end, 1, 0, sieve.is_in_doubt
+            )
     yield from runs.values()
 
 

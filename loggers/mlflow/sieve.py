@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 
 from lightmeter.loggers.mlflow.failures import Failure
-from lightmeter.loggers.mlflow.records import POINTS, Item
+from lightmeter.loggers.mlflow.records import Item
 from lightmeter.loggers.mlflow.store import Store
 
-_SAMPLES = 4
 _PAUSE_PER_FAILURE, _LONGEST_PAUSE = 0.02, 1.0
+_MOST_FAILURES, _LONGEST_SEARCH = 24, 2.0  # in a row. Then other items get their turn.
 
 
 class Sieve:
@@ -21,16 +21,20 @@ class Sieve:
     def __init__(self, store: Store, run_id: str, on_arrival: Callable[[], None]) -> None:
         self._store, self._run_id, self._on_arrival = store, run_id, on_arrival
         self._arrived: set[int] = set()
-        self._streak = 0
+        self._streak, self._advanced_at = 0, time.monotonic()
         self.failure = Failure("It was not tried.", 500)  # the latest
+        self.has_answered = False  # whether the store is known to work
+        self.is_in_doubt = False  # whether items may have arrived unnoticed
 
     def has_arrived(self, item: Item) -> bool:
         """Whether the store has this very item."""
         return id(item) in self._arrived
 
-    def unsent(self, items: Sequence[Item], doubted: Sequence[str] = POINTS) -> list[Item]:
+    def unsent(self, items: Sequence[Item]) -> list[Item]:
         """The items, less any that arrived although their reply did not."""
-        left = self._store.missing(self._run_id, items, doubted)
+        self.is_in_doubt = True
+        left = self._store.missing(self._run_id, items)
+        self.has_answered, self.is_in_doubt = True, False
         self._note({*map(id, items)} - {*map(id, left)})
         return left
 
@@ -41,37 +45,43 @@ class Sieve:
         try:
             self._store.send(self._run_id, items)
         except Exception as error:
-            self.failure = Failure.of(error, self._store.uri)
-            if self.failure.is_rejection:  # Then nothing was stored, or a NaN was earlier.
-                return self.unsent(items, POINTS[1:])
-            self._streak += 1  # A store in trouble gets time to breathe.
-            time.sleep(min(_PAUSE_PER_FAILURE * self._streak, _LONGEST_PAUSE))
-            return self.unsent(items)
+            self.failure, self._streak = Failure.of(error, self._store.uri), self._streak + 1
+            if not self.failure.is_rejection:
+                time.sleep(min(_PAUSE_PER_FAILURE * self._streak, _LONGEST_PAUSE))  # to breathe
+                return self.unsent(items)
+            if not self.has_answered:
+                self._store.missing(self._run_id, [])
+                self.has_answered = True
+            return list(items)
         self._note({*map(id, items)})
         return []
 
     def by_label(self, items: Sequence[Item]) -> None:
         """Send the labels that the store takes whole."""
-        left = self.offer(items)
+        left = [] if self._is_spent() else self.offer(items)
         if len(labels := list(dict.fromkeys(item.label for item in left))) > 1:
             first = {*labels[: len(labels) // 2]}
             self.by_label([item for item in left if item.label in first])
             self.by_label([item for item in left if item.label not in first])
 
-    def by_item(self, items: Sequence[Item]) -> None:
-        """Send what the store takes of one label. If it refuses a few samples, it refuses all."""
+    def by_item(self, items: Sequence[Item], samples: int) -> None:
+        """Send what the store takes of one label. If it refuses some samples, it refuses all."""
         if len(left := self.offer(items)) > 1:
-            samples = random.sample(left, min(_SAMPLES, len(left)))
-            if [sample for sample in samples if not self.offer([sample])]:
-                self._in_halves([item for item in left if item not in samples])
+            chosen = random.sample(left, min(samples, len(left)))
+            if [sample for sample in chosen if not self.offer([sample])]:
+                self._in_halves([item for item in left if item not in chosen])
 
     def _in_halves(self, items: Sequence[Item]) -> None:
-        if len(left := self.offer(items)) > 1:
+        if not self._is_spent() and len(left := self.offer(items)) > 1:
             self._in_halves(left[: len(left) // 2])
             self._in_halves(left[len(left) // 2 :])
+
+    def _is_spent(self) -> bool:
+        is_late = self._streak > 1 and time.monotonic() > self._advanced_at + _LONGEST_SEARCH
+        return is_late or self._streak >= _MOST_FAILURES
 
     def _note(self, arrived: set[int]) -> None:
         if arrived:
             self._arrived |= arrived
-            self._streak = 0
+            self._streak, self._advanced_at = 0, time.monotonic()
             self._on_arrival()

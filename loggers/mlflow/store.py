@@ -95,15 +95,15 @@ class Store:
             case _:
                 self.log_points(run_id, contents)
 
-    def missing(self, run_id: str, items: Sequence[Item], doubted: Sequence[str]) -> list[Item]:
-        """The items, less the points of the `doubted` kinds that it has. It raises in an outage.
+    def missing(self, run_id: str, items: Sequence[Item]) -> list[Item]:
+        """The items, less the points that it has. It raises in an outage.
 
         The file store would keep such a point twice, and some servers refuse a second NaN.
         """
         run = self._run(run_id)
         _require_active(run)
         latest = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-        points = [item.content for item in items if item.label[0] in doubted]
+        points = [item.content for item in items if item.label[0] in POINTS]
         keys = {key for key, _, _, step in points if latest.get(mlflow_key(key), -math.inf) >= step}
         stored = {point for key in keys for point in self._history(run_id, key)}
         return [
@@ -155,11 +155,20 @@ class Store:
         self._client.log_artifact(run_id, str(file), folder or None)
 
     def set_status(self, run_id: str, status: str, time: int) -> None:
-        """Mark the run as RUNNING, or as ended at `time`."""
+        """Mark the run as RUNNING, or as ended at `time`, unless it has ended later."""
+        run = self._run(run_id).info
+        if run.status != "RUNNING" and (run.end_time or 0) > time:
+            return
         if status == "RUNNING":
             self._client.update_run(run_id, status)
         else:
             self._client.set_terminated(run_id, status, time)
+
+    def mark_killed(self, run_id: str, time: int) -> None:
+        """The writer died after `time`. Another may have gone on with the run, or ended it."""
+        run = self._run(run_id)
+        if run.info.status == "RUNNING" and _newest_point(run) <= time:
+            self._client.set_terminated(run_id, "KILLED", time)
 
     def note_resume(self, run_id: str, source: dict[str, Any], step: int, visit: bool) -> None:
         """Tag the run with where it resumed, or with the run that it branched from."""
@@ -261,12 +270,15 @@ def _require_active(run: Run) -> None:
         )
 
 
+def _newest_point(run: Run) -> int:
+    return max((metric.timestamp for metric in run.data.to_proto().metrics), default=0)
+
+
 def _can_continue(run: Run, wanted: dict[str, Any], time: int) -> bool:
     """The rules for resuming, applied to a run whose journal is on another machine."""
     if run.info.lifecycle_stage == "deleted":
         return False
     if run.info.status == "RUNNING":
-        newest = max((metric.timestamp for metric in run.data.to_proto().metrics), default=0)
-        return bool(time - newest > _LIVE_WITHIN_MS)
+        return time - _newest_point(run) > _LIVE_WITHIN_MS
     finished_at = int(run.data.tags.get(tags.FINISHED_AT, 0))
     return not (wanted["stage"] == "fit" and finished_at > wanted["global_step"])

@@ -5,6 +5,7 @@ import posixpath
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,8 +18,9 @@ from lightmeter.loggers.mlflow.journal import Journal
 from lightmeter.loggers.mlflow.receipt import Receipt
 from lightmeter.loggers.mlflow.store import Store
 
-_AT_ONCE = 4
-_ATTEMPTS_WORTH_WAITING_FOR = 2
+_AT_ONCE, _AT_MOST = 4, 32
+_SLOW = 2.0  # seconds, after which an upload makes room for another
+_TRANSFERS_WORTH_WAITING_FOR = 3  # of one file
 _LEAST_PROGRESS = 1 << 16  # bytes
 _FORWARDED_PER_SECOND = 20 * 2**20  # by a server to its own storage, before it replies
 
@@ -32,6 +34,7 @@ class Uploads:
         self.journal, self.report, self.wake = journal, report, wake
         self.may_delete = False  # Only for the journal's own store, since that must get them too.
         self._running: dict[str, _Upload] = {}  # by path
+        self.moved: Counter[str] = Counter()  # the bytes of each copy, over all attempts
 
     def add(self, receipt: Receipt, path: str, copy: str) -> None:
         """A later file takes the place of an earlier one that has yet to arrive."""
@@ -48,17 +51,18 @@ class Uploads:
             del self._running[path]
             if upload.failure:
                 schedule[upload.copy] = schedule[upload.copy].after(upload.failure, path)
-                self.report(trouble=schedule[upload.copy].reason, about=path)
+                self.report(**schedule[upload.copy].news(about=path))
             elif receipt.uploads.get(path) == upload.copy:
                 del receipt.uploads[path]
                 self._delete(upload.copy)
                 arrived = True
+        now = time.monotonic()
+        quick = sum(now < upload.started_at + _SLOW for upload in self._running.values())
+        room = min(_AT_ONCE - quick, _AT_MOST - len(self._running))
         for path, copy in sorted(receipt.uploads.items(), key=lambda p: schedule[p[1]].failures):
-            is_due = schedule[copy].due <= time.monotonic() and path not in self._running
-            if is_due and len(self._running) < _AT_ONCE:
-                is_watched = schedule[copy].failures < _ATTEMPTS_WORTH_WAITING_FOR
+            if room > 0 and schedule[copy].due <= now and path not in self._running:
                 self._running[path] = _Upload(self, store, str(receipt.run_id), path, copy)
-                self._running[path].start(is_watched)
+                room -= 1
         return arrived
 
     def _delete(self, copy: str) -> None:
@@ -71,16 +75,14 @@ class _Upload:
         self._owner, self._store, self._run_id, self._path = owner, store, run_id, path
         self.copy = copy
         self.failure: Failure | None = None
-        self._ended = threading.Event()
+        self._ended, self.started_at = threading.Event(), time.monotonic()
+        threading.Thread(target=self._run, daemon=True).start()
 
     @property
     def has_ended(self) -> bool:
         return self._ended.is_set()
 
-    def start(self, is_watched: bool) -> None:
-        threading.Thread(target=self._run, args=[is_watched], daemon=True).start()
-
-    def _run(self, is_watched: bool) -> None:
+    def _run(self) -> None:
         files, (folder, name) = self._owner.journal.files, posixpath.split(self._path)
         file = files / Path(self.copy).name / name
         digest = hashlib.sha256(self._path.encode(errors="surrogatepass")).hexdigest()[:16]
@@ -89,7 +91,8 @@ class _Upload:
                 if file.exists():  # Otherwise the journal's own store has it.
                     size = file.stat().st_size
                     wire.this_thread.patience = size / _FORWARDED_PER_SECOND
-                    if is_watched and size > _LEAST_PROGRESS:
+                    is_worth_it = self._owner.moved[self.copy] < _TRANSFERS_WORTH_WAITING_FOR * size
+                    if is_worth_it and size > _LEAST_PROGRESS:
                         threading.Thread(target=self._watch, args=[size], daemon=True).start()
                     self._store.upload(self._run_id, file, folder)
         except Exception as error:
@@ -107,6 +110,7 @@ class _Upload:
                 moved = wire.uploaded_bytes - start
                 moved = target.stat().st_size if target and target.exists() else moved
                 if moved >= min(seen + _LEAST_PROGRESS, size):
+                    self._owner.moved[self.copy] += moved - seen
                     seen = moved
                     forwarding = size / _FORWARDED_PER_SECOND if seen >= size else 0
                     self._owner.report(arrived=True, busy_for=forwarding)

@@ -11,8 +11,21 @@ from collections.abc import Callable
 from typing import Any
 
 import requests
+from urllib3 import Retry
 
 _BLOCK = 1 << 18
+# Only this status says that nothing was done, and a series of requests must not start over for it.
+_ON_429 = Retry(
+    total=5,
+    connect=0,
+    read=False,
+    other=0,
+    allowed_methods=None,
+    status_forcelist=[429],
+    backoff_factor=0.15,
+    raise_on_status=False,
+    respect_retry_after_header=False,
+)
 _ERROR_BODY = re.compile(rb'\s*(?:[^{\s]|\{\s*"(?:error|error_code|message)")')
 
 
@@ -43,6 +56,7 @@ def _noting(send: Callable[..., requests.Response]) -> Callable[..., requests.Re
         this_thread.status = None
         if isinstance(timeout := options.get("timeout"), int | float):
             options["timeout"] = max(timeout, this_thread.patience)
+        session.get_adapter(request.url).max_retries = _ON_429
         reply = send(session, request, **options)
         this_thread.status = reply.status_code
         is_ours = "/api/2.0/mlflow" in request.url

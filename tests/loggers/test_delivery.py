@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from lightmeter.loggers.sync import sync
-from tests.loggers.proxy import Reply
+from tests.loggers.proxy import Reply, free_port
 from tests.loggers.support import eventually, history, line, runs_in, senders_of
 
 STATUSES = [200, 202, 204, 302, 400, 401, 403, 404, 408, 409, 413, 429, 500, 502, 503, 504]
@@ -125,6 +125,70 @@ def test_key_that_is_always_refused_costs_few_requests(make_logger, proxy, serve
     assert "All but 100 of the items arrived. 'key15' was not accepted" in caplog.text
 
 
+def test_many_refused_keys_on_a_distant_store_hold_up_no_other(make_logger, proxy, server, caplog):
+    def fault(method, path, body):
+        time.sleep(0.03)
+        return Reply(400, BODIES[1]) if b"extra" in body else None
+
+    proxy.fault = fault
+    logger = make_logger(tracking_uri=proxy.uri, timeout=3)
+    for step in range(20):
+        logger.log_metrics({"value": step} | {f"extra{n}": 0 for n in range(150)}, step)
+    logger.finalize("success")
+    assert history(server, logger.run_id) == line(range(20))
+    assert server.get_run(logger.run_id).info.status == "FINISHED"
+    assert "All but 3000 of the items arrived. 'extra" in caplog.text
+    assert not any("get-history" in path for path, _ in proxy.requests)
+    proxy.fault = lambda *request: None
+    assert sync(Path()) == 0
+    assert len(stored_points(proxy)) == 20 * 151
+
+
+def test_rate_limit_without_a_burst_only_slows_delivery(make_logger, proxy, server):
+    admitted = [0.0]
+
+    def fault(method, path, body):
+        if time.monotonic() < admitted[-1] + 0.1:
+            return 429
+        return admitted.append(time.monotonic())
+
+    proxy.fault = fault
+    logger = make_logger(tracking_uri=proxy.uri)
+    logger.log_file("a", "a.txt")
+    logger.log_metrics({"value": 0}, 0)
+    logger.finalize("success")
+    assert history(server, logger.run_id) == line([0])
+    assert Path(server.download_artifacts(logger.run_id, "a.txt", ".")).read_text() == "a"
+
+
+def test_token_that_is_renewed_during_a_stage(make_logger, proxy, server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "old")
+    logger = make_logger(tracking_uri=proxy.uri)
+    run_id = logger.run_id
+    monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "new")
+    proxy.fault = lambda *_: 401 if "old" in proxy.requests[-1][1]["Authorization"] else None
+    logger.log_metrics({"value": 0}, 0)
+    eventually(lambda: history(server, run_id))
+    logger.finalize("success")
+    assert server.get_run(run_id).info.status == "FINISHED"
+
+
+@pytest.mark.parametrize("status", ["RUNNING", "FINISHED"])
+def test_dead_writers_journal_leaves_a_later_status(status, script, store, client, experiment):
+    run_id = client.create_run(client.create_experiment(experiment)).info.run_id
+    script(f"""
+import os
+from lightmeter.loggers import MLflowLogger
+MLflowLogger(tracking_uri={store!r}, run_id={run_id!r}, offline=True).log_metrics({{"value": 0}}, 0)
+os._exit(9)
+""").communicate()
+    client.log_metric(run_id, "value", 1, step=1)
+    if status == "FINISHED":
+        client.set_terminated(run_id)
+    assert sync(Path()) == 0
+    assert (history(client, run_id), client.get_run(run_id).info.status) == (line([0, 1]), status)
+
+
 def test_delivery_goes_on_after_a_spell_of_404(make_logger, proxy, server, caplog):
     logger = make_logger(tracking_uri=proxy.uri)
     run_id = logger.run_id
@@ -154,16 +218,18 @@ def test_upload_that_never_works_ends_no_later_than_the_timeout(
     assert "lightmeter sync" in caplog.text
 
 
-def test_upload_that_hangs_holds_up_nothing_else(make_logger, proxy, server):
+def test_uploads_that_hang_hold_up_nothing_else(make_logger, proxy, server, caplog):
     proxy.fault = lambda method, path, body: "hang" if "stuck" in path else None
-    logger = make_logger(tracking_uri=proxy.uri, timeout=3)
+    logger = make_logger(tracking_uri=proxy.uri, timeout=5)
     run_id = logger.run_id
-    logger.log_file("a", "stuck.txt")
+    for number in range(4):
+        logger.log_file("a", f"stuck{number}.txt")
     logger.log_file("a", "free.txt")
     logger.log_metrics({"value": 0}, 0)
     logger.finalize("success")
     assert history(server, run_id) == line([0])
     assert [file.path for file in server.list_artifacts(run_id)] == ["free.txt"]
+    assert "'stuck0.txt' got no reply" in caplog.text
 
 
 def test_store_that_ignores_filters_gets_runs_of_its_own(make_logger, proxy, server, experiment):
@@ -191,9 +257,12 @@ def test_store_that_ignores_filters_gets_runs_of_its_own(make_logger, proxy, ser
     assert (len(runs), server.get_run(parent).info.run_name) == (6, "a sweep")
 
 
-def test_stray_output_of_the_sender_is_ignored(make_logger, client, monkeypatch):
+def test_sender_ignores_stray_output_and_the_working_directory(make_logger, client, monkeypatch):
     Path("sitecustomize.py").write_text("print('{a banner', end='', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    Path("project").mkdir()
+    monkeypatch.chdir("project")
+    Path("queue.py").write_text("raise ImportError('It is not Python\\'s.')")
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "for a sender of its own")
     logger = make_logger()
     logger.log_metrics({"value": 0}, 0)
@@ -261,3 +330,18 @@ logger.finalize("success")
     assert (history(server, run.info.run_id), run.info.status) == (line(range(1500)), "FINISHED")
     assert "cannot write under" in errors
     assert "lightmeter sync" not in errors
+
+
+def test_full_disk_in_an_outage_does_not_claim_that_all_is_safe(script):
+    job = script(f"""
+import resource, signal
+from lightmeter.loggers import MLflowLogger
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_FSIZE, (3001, 3001))
+logger = MLflowLogger(tracking_uri="http://127.0.0.1:{free_port()}", timeout=0)
+for step in range(100):
+    logger.log_metrics({{"value": step}}, step)
+""")
+    _, errors = job.communicate(timeout=90)
+    assert "only in memory" in errors
+    assert "is safe" not in errors
