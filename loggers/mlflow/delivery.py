@@ -167,7 +167,7 @@ class Delivery:
             return 0
         if not is_live and receipt.status == "RUNNING":
             written_at = segments[-1].stat().st_mtime_ns // 1_000_000
-            store.mark_killed(run_id, max(receipt.logged_at, written_at))
+            store.mark_killed(run_id, receipt.logged_at or written_at)
             receipt.status = "KILLED"
             receipt.set_aside = [each for each in receipt.set_aside if each.kind != "status"]
         return None

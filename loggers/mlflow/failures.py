@@ -66,7 +66,8 @@ class Attempts:
     def after(self, failure: Failure, name: str) -> "Attempts":
         """With one more failure. Each doubles the pause."""
         pause = min(_FIRST_PAUSE * 2 ** min(self.failures, 20), _LONGEST_PAUSE)
-        rejections = self.rejections + 1 if failure.is_rejection else 0
+        # The other statuses say more about the way to the store than about the item.
+        rejections = self.rejections + 1 if failure.status in (400, 413, 415, 422) else 0
         reason = f"{name[:100]!r} was not accepted: {failure.text} {failure.cure}".rstrip()
         return Attempts(
             self.failures + 1, rejections, time.monotonic() + pause, reason, bool(failure.cure)

@@ -21,13 +21,15 @@ from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH, MAX_TAG_VAL_LENGTH
 
 from lightmeter.loggers.inputs import storable
 from lightmeter.loggers.mlflow import tags, uris
+from lightmeter.loggers.mlflow.failures import Failure
 from lightmeter.loggers.mlflow.journal import Refusal
 from lightmeter.loggers.mlflow.keys import folder_name, mlflow_key, param_key
 from lightmeter.loggers.mlflow.receipt import Receipt
-from lightmeter.loggers.mlflow.records import POINTS, Item, Point
+from lightmeter.loggers.mlflow.records import POINTS, Item, Point, now
 
 # A run whose machine died stays RUNNING; only recent points show that somebody is writing it.
 _LIVE_WITHIN_MS = 120_000
+_OWN_WITHIN_MS = 30_000  # A writer may log by MLflow's client too, after its last record.
 
 
 def connect(uri: str) -> MlflowClient:
@@ -157,7 +159,7 @@ class Store:
     def set_status(self, run_id: str, status: str, time: int) -> None:
         """Mark the run as RUNNING, or as ended at `time`, unless it has ended later."""
         run = self._run(run_id).info
-        if run.status != "RUNNING" and (run.end_time or 0) > time:
+        if run.status != "RUNNING" and time < (run.end_time or 0) <= now():
             return
         if status == "RUNNING":
             self._client.update_run(run_id, status)
@@ -167,7 +169,8 @@ class Store:
     def mark_killed(self, run_id: str, time: int) -> None:
         """The writer died after `time`. Another may have gone on with the run, or ended it."""
         run = self._run(run_id)
-        if run.info.status == "RUNNING" and _newest_point(run) <= time:
+        goes_on = _newest_point(run) > max(time + _OWN_WITHIN_MS, now() - _LIVE_WITHIN_MS)
+        if not goes_on and (run.info.status == "RUNNING" or (run.info.end_time or 0) < time):
             self._client.set_terminated(run_id, "KILLED", time)
 
     def note_resume(self, run_id: str, source: dict[str, Any], step: int, visit: bool) -> None:
@@ -222,11 +225,16 @@ class Store:
         return run
 
     def _history(self, run_id: str, key: str) -> Iterator[tuple[Any, ...]]:
-        """A key's stored points; none if the store will not tell, and then they are sent again."""
-        for _ in range(3):
-            with suppress(MlflowException):
+        """A key's stored points; none if the store never tells, and then they are sent again."""
+        errors = []
+        for _ in range(4):
+            try:
                 points = self._client.get_metric_history(run_id, mlflow_key(key))
                 return (_comparable(key, each.value, each.timestamp, each.step) for each in points)
+            except MlflowException as error:
+                errors.append(Failure.of(error, self.uri))
+        if len({error.status for error in errors}) > 1:
+            raise ConnectionError(errors[-1].text)
         return iter(())
 
     def _experiment_id(self, header: dict[str, Any]) -> str:

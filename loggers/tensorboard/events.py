@@ -9,6 +9,7 @@ from typing import Any
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from torch.utils.tensorboard import summary
 
 from lightmeter.loggers.inputs import storable
 
@@ -38,6 +39,17 @@ def scalars(prefix: str, values: Mapping[str, float], step: int) -> bytes:
     for slot, value in zip(slots, values.values(), strict=True):
         slot.simple_value = value
     return encode(event)
+
+
+def hparams(values: Mapping[str, Any], metrics: dict[str, Any]) -> bytes:
+    """A run's row of the HParams tab. Any `metrics` become the tab's only columns of metrics."""
+    columns = {
+        storable(key): value if isinstance(value, int | float) else storable(str(value))
+        for key, value in values.items()
+    }
+    layout, start, end = summary.hparams(columns, metrics)  # type: ignore[no-untyped-call]
+    parts = [layout, start, end] if metrics else [start]
+    return b"".join(encode(Event(wall_time=time.time(), summary=part)) for part in parts)
 
 
 @functools.lru_cache(maxsize=64)

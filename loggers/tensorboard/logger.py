@@ -274,13 +274,7 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
     def _write_hparams(self) -> None:
         self._hparams_unwritten = False
-        columns = {
-            storable(key): value if isinstance(value, int | float) else storable(str(value))
-            for key, value in flatten(plain(self.hparams)).items()
-        }
-        layout, start, end = summary.hparams(columns, self._hparam_metrics)  # type: ignore[no-untyped-call]
-        for part in [layout, start, end] if self._hparam_metrics else [start]:
-            self._write(events.encode(Event(wall_time=time.time(), summary=part)))
+        self._write(events.hparams(flatten(plain(self.hparams)), self._hparam_metrics))
         path = f"{self.log_dir}/{self.NAME_HPARAMS_FILE}"
         with self._guard():
             if not (self._visiting and self._fs.exists(path)):

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from lightmeter.loggers.mlflow.records import now
 from lightmeter.loggers.sync import sync
 from tests.loggers.proxy import Reply, free_port
 from tests.loggers.support import eventually, history, line, runs_in, senders_of
@@ -182,11 +183,26 @@ from lightmeter.loggers import MLflowLogger
 MLflowLogger(tracking_uri={store!r}, run_id={run_id!r}, offline=True).log_metrics({{"value": 0}}, 0)
 os._exit(9)
 """).communicate()
-    client.log_metric(run_id, "value", 1, step=1)
+    client.log_metric(run_id, "value", 1, timestamp=now() + 60_000 * (status == "RUNNING"), step=1)
     if status == "FINISHED":
         client.set_terminated(run_id)
     assert sync(Path()) == 0
     assert (history(client, run_id), client.get_run(run_id).info.status) == (line([0, 1]), status)
+
+
+@pytest.mark.parametrize(("ended_in", "ending"), [(-60_000, "KILLED"), (120_000, "FINISHED")])
+def test_earlier_ending_gives_way(ended_in, ending, make_logger, proxy, server, experiment):
+    """The writer's RUNNING never arrived, or the ending has the time of a clock that is ahead."""
+    run_id = server.create_run(server.create_experiment(experiment)).info.run_id
+    server.set_terminated(run_id, "FAILED", now() + ended_in)
+    proxy.fault = lambda method, path, body: 400 if b"RUNNING" in body else None
+    logger = make_logger(tracking_uri=proxy.uri, run_id=run_id, offline=True)
+    logger.log_metrics({"value": 0}, 0)
+    server.log_metric(run_id, "direct", 1)
+    logger._running = ending != "KILLED"  # so that closing writes no status
+    logger._close(None)
+    assert sync(Path()) == 0
+    assert server.get_run(run_id).info.status == ending
 
 
 def test_delivery_goes_on_after_a_spell_of_404(make_logger, proxy, server, caplog):

@@ -4,16 +4,20 @@ import functools
 import os
 from argparse import Namespace
 from collections import Counter as Tally
+from collections import deque
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
 
+from lightmeter.loggers import variables
 from lightmeter.loggers.mlflow.checkpoint_secrets import copy_without_secrets
 from tests.loggers.support import Counter, trainer
 
@@ -130,6 +134,10 @@ def copied(checkpoint):
         lambda secret: {"db": {"password": secret}, "id2label": {0: "cat"}, "size": (1, 2)},
         lambda secret: {"args": Namespace(hf_token=secret, lr=0.1, out=Path("out"))},
         lambda secret: {"logins": [Login(secret)], "api_key": secret.encode()},
+        lambda secret: {
+            "credentials": {"token": secret, "until": date(2030, 1, 2), "at": Path("a")}
+        },
+        lambda secret: {"pad_token": np.int64(3), "queue": deque([{"password": secret}])},
         lambda secret: {"login": Account("me", secret), "counts": Tally(secret=3, the=9)},
         lambda secret: OmegaConf.create({"api_key": secret, "at": Path("a"), "text": r"\${b}"}),
         lambda secret: {"source": Pair(f"postgresql://user:{secret}@db/x", 0.5)},
@@ -148,7 +156,8 @@ def test_only_the_secret_changes(make):
 @pytest.mark.parametrize("secret", [SECRET, "short", 123456])
 def test_secret_in_a_partial(secret):
     got = copied({"hyper_parameters": {"client": functools.partial(dict, password=secret, n=5)}})
-    assert got["hyper_parameters"]["client"]() == {"password": "<redacted>", "n": 5}
+    hidden = "<redacted>" if isinstance(secret, str) else 0
+    assert got["hyper_parameters"]["client"]() == {"password": hidden, "n": 5}
 
 
 def test_checkpoint_without_secrets_is_copied_as_it_is():
@@ -168,6 +177,30 @@ def test_secret_is_taken_out_wherever_it_stands_and_is_named(caplog):
     assert got["note"] == "by <redacted>"
     assert torch.load("copy", mmap=True)["state_dict"]["weight"].tolist() == [0, 1, 2, 3, 4]
     assert "some_password" in caplog.text
+
+
+class Checked:
+    def __init__(self):
+        self.api_key = SECRET
+
+    def __setstate__(self, state):
+        assert state["api_key"].isalnum()
+        vars(self).update(state)
+
+
+def test_copy_that_would_not_load_is_not_uploaded(make_logger, client, caplog):
+    logger = make_logger(log_model=True)
+    trainer(logger, callbacks=[ModelCheckpoint()]).fit(Configured([Checked()]))
+    assert uploaded(client, logger) == {}
+    assert "without api_key, which" in caplog.text
+
+
+def test_variable_in_the_checkpoints_own_path_is_kept(monkeypatch):
+    monkeypatch.setattr(variables, "_values", {"JOB": "baseline_v2"})
+    Path("runs/baseline_v2").mkdir(parents=True)
+    best = os.path.abspath("runs/baseline_v2/best.ckpt")
+    got = copied({"best": best, "hyper_parameters": {"job": "baseline_v2"}})
+    assert got == {"best": best, "hyper_parameters": {"job": "$JOB"}}
 
 
 def test_module_that_holds_its_trainer(make_logger, client, caplog):
