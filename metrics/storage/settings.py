@@ -13,7 +13,6 @@ import math
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from dataclasses import is_dataclass
 from enum import Enum
 from itertools import islice
 from types import MemberDescriptorType, SimpleNamespace
@@ -29,7 +28,9 @@ Settings: TypeAlias = dict[str, list[str]]  # the digests by which each setting 
 
 IDENTITY = "class or function"
 _DEPTH, _ITEMS, _VALUES = 4, 256, 2000  # levels, items of one value, and values of one metric
+_SUMMED = 100_000
 _ENTRIES = ("__call__", "forward", "update", "statistics")  # where a state is gathered
+_RECORDS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_core_schema__")
 _INCIDENTAL = {"device", "training"}
 
 
@@ -89,15 +90,17 @@ class _Search:
             return int(number) if number % 1 == 0 else number
         if value is None or isinstance(value, bool | str):
             return value
+        if isinstance(value, range | slice):
+            return repr(value)
         if not depth or next(self._budget, None) is None:
             raise TypeError
         if isinstance(value, Tensor) and value.is_cpu and not value.requires_grad:
-            value = value.take(value.new_tensor(_places(value.numel()), dtype=torch.int64)).tolist()
-            value = value[0] if len(value) == 1 else value
-            return self._plain(value, depth)
+            value = (value.float() if value.dtype is torch.bfloat16 else value).numpy()
         if isinstance(value, np.ndarray):
-            value = value.flat[_places(value.size)].tolist()
-            return self._plain(value[0] if len(value) == 1 else value, depth)
+            items = value.flat[_places(value.size)].tolist()
+            if _ITEMS < value.size <= _SUMMED:  # for those between the samples
+                items[-1] += float(np.abs(value).sum(dtype=float))
+            return self._plain(items[0] if len(items) == 1 else items, depth)
         if isinstance(value, list | tuple):
             return [self._plain(value[place], depth - 1) for place in _places(len(value))]
         if isinstance(value, set | frozenset):
@@ -127,13 +130,20 @@ def _identity(subject: Any, prefix: str) -> tuple[str, list[str]]:
         name, functions = str(vars(kind).get("alias", kind.__name__)), list(vars(kind).values())
     codes = (getattr(inspect.unwrap(each), "__code__", None) for each in functions)
     blocks = sorted(
-        repr((own.co_code, own.co_names, [c for c in own.co_consts if not inspect.iscode(c)]))
+        repr((own.co_code, own.co_names, [*map(_constant, own.co_consts)]))
         for code in filter(inspect.iscode, codes)
         for own in blocks_of(code)
     )
-    if name == "<lambda>":  # Only its code tells, which each Python compiles in its own way.
-        return f"{prefix}lambda in Python 3.{sys.version_info.minor}", [_digest("".join(blocks))]
+    if inspect.isroutine(subject) and "<" in subject.__qualname__:
+        # A lambda or an inner function. Only its code tells, which differs between Pythons.
+        return f"{prefix}code in Python 3.{sys.version_info.minor}", [_digest("".join(blocks))]
     return prefix + IDENTITY, [_digest(text) for text in (name, "".join(blocks)) if text]
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, frozenset):  # Its order differs between processes.
+        return sorted(map(repr, value))
+    return None if inspect.iscode(value) else value
 
 
 def _parts(subject: Any, usage: Usage) -> tuple[dict[Any, Any], Usage]:
@@ -145,19 +155,25 @@ def _parts(subject: Any, usage: Usage) -> tuple[dict[Any, Any], Usage]:
         return _parts_of_function(subject)
     if (omegaconf := sys.modules.get("omegaconf")) and isinstance(subject, omegaconf.Container):
         subject = omegaconf.OmegaConf.to_container(subject)
+    if isinstance(subject, nn.ModuleList | nn.Sequential):
+        subject = list(subject)
     if isinstance(subject, list | tuple):
-        return dict(enumerate(subject[:_ITEMS])), usage
+        return {"length": len(subject)} | dict(enumerate(subject[:_ITEMS])), usage
     if isinstance(subject, type):
         return {}, usage
     if callable(subject):
         usage = usage.of_methods(type(subject), _ENTRIES)
         return _read_attributes(subject, usage), usage
-    if isinstance(subject, dict | Namespace | SimpleNamespace) or is_dataclass(subject):
+    is_record = any(hasattr(type(subject), mark) for mark in _RECORDS)
+    if is_record or isinstance(subject, dict | Namespace | SimpleNamespace):
         fields = subject if isinstance(subject, dict) else _attributes(subject)
-        # A config often holds a whole job's options. If none is named, it is passed on whole.
-        return {
-            name: fields[name] for name in sorted(usage.read) if name in fields
-        } or fields, usage
+        # A config often holds a whole job's options. If none is asked for, it is used whole.
+        named = {name: fields[name] for name in sorted(usage.read) if name in fields}
+        is_asked = usage.read & {"get", "getattr"} and not usage.read & {"items", "keys", "values"}
+        if named or is_asked:
+            return named, usage
+        first = dict(islice(fields.items(), _ITEMS))
+        return ({"keys": {*map(str, first)}} if fields is subject else {}) | first, usage
     usage = usage.of_methods(type(subject))  # A helper's text is mostly its paths and names.
     parts = _read_attributes(subject, usage)
     return {name: part for name, part in parts.items() if not isinstance(part, str)}, usage
@@ -165,7 +181,7 @@ def _parts(subject: Any, usage: Usage) -> tuple[dict[Any, Any], Usage]:
 
 def _parts_of_function(function: Any) -> tuple[dict[str, Any], Usage]:
     usage, parts = Usage().of_function(function), {}
-    if inspect.ismethod(function) and not _is_network(function.__self__):
+    if inspect.ismethod(function):
         usage = usage.of_methods(type(function.__self__))
         parts = _read_attributes(function.__self__, usage)
     for own in (function, inspect.unwrap(function)):  # A decorator has settings too.
@@ -181,6 +197,8 @@ def _parts_of_function(function: Any) -> tuple[dict[str, Any], Usage]:
 
 def _read_attributes(subject: Any, usage: Usage) -> dict[str, Any]:
     found = _attributes(subject)
+    if "_hparams" in found:  # a LightningModule's
+        found["hparams"] = found["_hparams"]
     states = found.get("_defaults", {})  # torchmetrics', whose values are no settings
     skipped = {*states, "update", "compute"}
     if any(_is_ours(kind) for kind in type(subject).__mro__):

@@ -9,9 +9,18 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
-_CHANGES = re.compile(r"append|extend|add|insert|pop|clear|setdefault|[a-z]\w*[a-z]_")
-_MOVES = {"to", "type_as", "cuda"}  # as in `self.weight = self.weight.to(device)`
-_PLUMBING = {"builtins.object", "torch.nn.modules.module.Module", "torchmetrics.metric.Metric"}
+_CHANGES = re.compile(r"append|extend|insert|pop|clear|setdefault|[a-z]\w*[a-z]_")
+_MOVES = {
+    "to",
+    "type_as",
+    "cuda",
+    "float",
+    "double",
+}  # as in `self.weight = self.weight.to(device)`
+_PLUMBING = re.compile(
+    r"(builtins|logging|(pytorch_)?lightning)\..*|torch.nn.modules.module.Module"
+    r"|torchmetrics.metric.Metric"
+)
 
 
 class Usage(NamedTuple):
@@ -49,7 +58,9 @@ class Usage(NamedTuple):
 
 def bases_of(kind: type) -> list[type]:
     """Its classes, less those that only run the others."""
-    return [own for own in kind.__mro__ if f"{own.__module__}.{own.__name__}" not in _PLUMBING]
+    return [
+        own for own in kind.__mro__ if not _PLUMBING.fullmatch(f"{own.__module__}.{own.__name__}")
+    ]
 
 
 def blocks_of(code: CodeType) -> Iterator[CodeType]:

@@ -16,6 +16,7 @@ import torch
 import torchmetrics
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import LightningModule
 from omegaconf import OmegaConf
 from pytest import approx
 
@@ -107,6 +108,30 @@ class Moving(PowerLoss):
         return power_error(inputs, targets, self._power[-9])
 
 
+class Summed(torch.nn.Module):
+    def __init__(self, losses):
+        super().__init__()
+        self.losses = losses
+
+    def forward(self, inputs, targets):
+        return sum(loss(inputs, targets) for loss in self.losses)
+
+
+class Net(LightningModule):
+    def __init__(self, power):
+        super().__init__()
+        self.save_hyperparameters()
+        self.layer = torch.nn.Linear(1, 1)
+
+    def loss(self, inputs, targets):
+        return power_error(inputs, targets, self.hparams.power)
+
+
+def weighing(weights):
+    losses = {"l1_loss": torch.nn.L1Loss(), "mse_loss": torch.nn.MSELoss()}
+    return lambda a, b: sum(weight * losses[name](a, b) for name, weight in weights.items())
+
+
 def decorated(power):
     @functools.wraps(torch.nn.functional.l1_loss)
     def wrapper(inputs, targets):
@@ -130,12 +155,16 @@ POWERS = {
     "tensor": lambda power: PowerLoss(torch.tensor(power)),
     "long tensor": lambda power: Moving(torch.tensor([1.0] * 5000 + [power] * 100)),
     "slots": Slotted,
+    "module list": lambda power: Summed(torch.nn.ModuleList([PowerLoss(power)])),
+    "a module's method": lambda power: Net(power).loss,
     "helper": lambda power: Helped(Scorer(power)),
     "decorator": decorated,
 }
 UNLIKE = {
     **{name: (build(1), build(3)) for name, build in POWERS.items()},
     "lambdas": (lambda a, b: (a - b).mean(), lambda a, b: (a * b).mean()),
+    "lengths": (Summed([PowerLoss(1)]), Summed([PowerLoss(1)] * 2)),
+    "keys": (weighing({"l1_loss": 1}), weighing({"mse_loss": 1})),
     "classes": (PowerError(1), made_class(1)),
     "losses": (torch.nn.L1Loss(), torch.nn.MSELoss()),
     "functions": (torch.nn.functional.l1_loss, torch.nn.functional.mse_loss),
@@ -268,6 +297,7 @@ def used(metric, times):
         lambda run: used(Noting(SimpleNamespace(power=1, resume=run)), run),
         lambda run: Noting(OmegaConf.create({"power": 1, "resume": run})),
         lambda run: Declaring(run).score,
+        lambda run: lambda a, b, own={"resume": run}: power_error(a, b, own.get("power", 1)),
         lambda run: PowerLoss(1 + run * 1e-9),
         lambda run: used(torchmetrics.MeanAbsoluteError(), run),
     ],
