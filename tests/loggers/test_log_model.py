@@ -109,12 +109,12 @@ def test_checkpoint_that_is_a_folder(make_logger, client):
 
 def test_server_that_proxies_its_artifacts(make_logger, proxy, server):
     logger, content = make_logger(tracking_uri=proxy.uri, log_model=True), os.urandom(5 * 2**20)
-    logger.log_file(content, "large files/ü 1.bin")
+    logger.log_file(content, "größere files/part 1.bin")
     model = Configured({"api_key": SECRET, "lr": 0.1})
     trainer(logger, callbacks=[checkpointer := ModelCheckpoint(filename="m")]).fit(model)
     assert server.get_run(logger.run_id).info.artifact_uri.startswith("mlflow-artifacts:")
     files = uploaded(server, logger)
-    assert files["large files/ü 1.bin"].read_bytes() == content
+    assert files["größere files/part 1.bin"].read_bytes() == content
     assert not any(SECRET.encode() in body for body in proxy.stored)
     loaded = Configured.load_from_checkpoint(files["m/m.ckpt"])
     assert loaded.hparams.setting == {"api_key": "<redacted>", "lr": 0.1}
