@@ -9,12 +9,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
-from lightmeter.callbacks import steps
+from lightmeter.callbacks import lightning
+from lightmeter.callbacks.lightning import AfterHook, callbacks_of
 from lightmeter.callbacks.monitor import publisher
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
-from lightmeter.callbacks.monitor.monitor import MetricMonitor
-from lightmeter.callbacks.monitor.publisher import AfterHook
+from lightmeter.callbacks.monitor.listener import Listener
+from lightmeter.callbacks.monitor.monitor import monitors_in
+from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics import Direction
 
 STATE_VERSION = 1
@@ -47,7 +48,7 @@ class BestMetrics(Listener):
 
     def mode_among(self, callbacks: Iterable[Callback]) -> str:
         """Whether "min" or "max" is best, by the monitors among these callbacks."""
-        keys = [each.gauge.look_up(self.monitor) for each in monitors_in(self, callbacks)]
+        keys = [each.spec.look_up(self.monitor) for each in monitors_in(callbacks, self)]
         key = next(filter(None, keys), None)
         if key and (key.is_step or key.stage == "test"):
             raise ValueError(f"BestMetrics needs a val or train epoch key, not {self.monitor!r}.")
@@ -61,7 +62,7 @@ class BestMetrics(Listener):
             return mode
         if key:
             raise ValueError(f"Neither way is known to be better for {self.monitor!r}. Set mode.")
-        hint = monitors_in(self, callbacks)[0].gauge.suggestion(self.monitor)
+        hint = monitors_in(callbacks, self)[0].spec.suggestion(self.monitor)
         raise ValueError(
             f"No monitor logs {self.monitor!r}. {hint} For the module's own, set mode."
         )
@@ -77,9 +78,7 @@ class BestMetrics(Listener):
         """Show a restored best to other callbacks."""
         trainer.callback_metrics.update(publisher.as_tensors(self.values))
 
-    def on_results(
-        self, trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]
-    ) -> None:
+    def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Judge a validation."""
         self.judge(trainer, results[0].stage)
 
@@ -101,7 +100,7 @@ class BestMetrics(Listener):
         if trainer.state.fn != TrainerFn.FITTING or stage is None:
             return False
         self._has_validated |= stage == "val"
-        now = trainer.current_epoch, trainer.fit_loop.total_batch_idx
+        now = lightning.moment(trainer)
         if now == self._judged or self.monitor not in trainer.callback_metrics:
             return now == self._judged and self._is_improvement
         self._stage = self._stage or stage  # A key of the module's shows its stage by appearing.
@@ -116,15 +115,15 @@ class BestMetrics(Listener):
         if self._is_improvement:
             self._keep(trainer)
         # At every epoch: MLflow's run table shows the highest step, even one from before a resume.
-        by_epoch = any(each.by_epoch for each in monitors_in(self, callbacks_of(trainer)))
-        step = max(steps.logger_step(trainer) - (stage == "train"), 0)
+        by_epoch = any(each.spec.by_epoch for each in monitors_in(callbacks_of(trainer)))
+        step = max(lightning.logger_step(trainer) - (stage == "train"), 0)
         step = trainer.current_epoch if by_epoch else step
         publisher.write(trainer, dict(self.values), step)
         trainer.callback_metrics.update(publisher.as_tensors(self.values))
         return self._is_improvement
 
     def _keep(self, trainer: Trainer) -> None:
-        monitors = monitors_in(self, callbacks_of(trainer))
+        monitors = monitors_in(callbacks_of(trainer))
         self.results = [
             each
             for monitor in monitors
@@ -155,7 +154,7 @@ class BestMetrics(Listener):
         self.values = values
 
 
-def is_improvement(trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]) -> bool:
+def is_improvement(trainer: Trainer, results: Sequence[Results]) -> bool:
     """Whether these results are the best so far by the trainer's `BestMetrics`.
 
     Without one that judges validation, the latest count as the best.

@@ -1,13 +1,12 @@
 """Ties checkpoints to runs: Lightning saves no logger state, so a callback carries it."""
 
-import os
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lightmeter.callbacks.base import LightCallback
-from lightmeter.callbacks.steps import logger_step, model_checkpoints
+from lightmeter.callbacks import lightning
+from lightmeter.callbacks.lightning import LightCallback, logger_step
 from lightmeter.loggers.resumable import Origin, ResumableLogger
 
 STATE_VERSION = 1
@@ -20,14 +19,14 @@ class RunKeeper(LightCallback):
     """
 
     def __init__(self) -> None:
-        self._stage = "fit"
+        self._call = "fit"
         self._holding = False
         self._step_is_borrowed = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Keep the loggers from opening a run before the checkpoint, if any, is read."""
-        self._stage, self._holding = TrainerFn(stage).value, True
-        vars(self).pop("on_train_batch_start", None)
+        self._call, self._holding = TrainerFn(stage).value, True
+        self.restore_hook("on_train_batch_start")
         for logger in _loggers(trainer).values():
             logger.hold()
 
@@ -50,20 +49,22 @@ class RunKeeper(LightCallback):
         if state is None or not (loggers := _loggers(trainer)):
             return
         self.check_version(state, STATE_VERSION)
-        before = _default_checkpoint_dir(trainer)
+        before = lightning.default_checkpoint_dir(trainer)
         for name, logger in loggers.items():
             if name in state["runs"]:
-                position = checkpoint["global_step"], self._stage, state["step"]
+                position = checkpoint["global_step"], self._call, state["step"]
                 logger.restore(Origin(state["runs"][name], *position))
         # ModelCheckpoint chose its folder before the run was known. In another folder than
         # the checkpoint's, it would forget its best score.
-        before, after = trainer.strategy.broadcast((before, _default_checkpoint_dir(trainer)))
-        for callback in model_checkpoints(trainer):
+        before, after = trainer.strategy.broadcast(
+            (before, lightning.default_checkpoint_dir(trainer))
+        )
+        for callback in lightning.model_checkpoints(trainer):
             if callback.dirpath == before:
                 callback.dirpath = after
-        if self._stage != "fit" and (self._step_is_borrowed or logger_step(trainer) == 0):
+        if self._call != "fit" and (self._step_is_borrowed or logger_step(trainer) == 0):
             self._step_is_borrowed = True
-            _set_position(trainer, state["step"], checkpoint["epoch"])
+            lightning.set_position(trainer, state["step"], checkpoint["epoch"])
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Open the runs. Only by the first batch has Lightning settled the step it resumes at."""
@@ -71,7 +72,7 @@ class RunKeeper(LightCallback):
             self._holding = False
             self.skip_hooks(RunKeeper, "on_train_batch_start")
             for logger in _loggers(trainer).values():
-                logger.begin(logger_step(trainer), training=self._stage == "fit")
+                logger.begin(logger_step(trainer), training=self._call == "fit")
 
     on_validation_start = on_test_start = on_predict_start = on_train_batch_start
 
@@ -85,7 +86,7 @@ class RunKeeper(LightCallback):
         """Put the step back, so that a later `fit` starts from 0."""
         if self._step_is_borrowed:
             self._step_is_borrowed = False
-            _set_position(trainer, 0, 0)
+            lightning.set_position(trainer, 0, 0)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -96,12 +97,9 @@ class RunKeeper(LightCallback):
 
 def keep_runs(trainer: Trainer) -> None:
     """Add a `RunKeeper` if a logger needs one. Meant for another callback's `setup`."""
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-    if _loggers(trainer) and not any(isinstance(callback, RunKeeper) for callback in callbacks):
-        keeper = RunKeeper()
-        # A new list, because Lightning is looping over the present one.
-        trainer.callbacks = [keeper, *callbacks]  # type: ignore[attr-defined]
-        keeper.setup(trainer, trainer.lightning_module, trainer.state.fn or "fit")
+    is_listed = any(isinstance(each, RunKeeper) for each in lightning.callbacks_of(trainer))
+    if _loggers(trainer) and not is_listed:
+        lightning.add_callback(trainer, RunKeeper())
 
 
 def _loggers(trainer: Trainer) -> dict[str, ResumableLogger]:
@@ -112,16 +110,3 @@ def _loggers(trainer: Trainer) -> dict[str, ResumableLogger]:
             position = sum(other.tracker == logger.tracker for other in named.values())
             named[f"{logger.tracker}/{position}"] = logger
     return named
-
-
-def _default_checkpoint_dir(trainer: Trainer) -> str:
-    logger = trainer.loggers[0]
-    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    return os.path.join(logger.save_dir or "", str(logger.name), version, "checkpoints")
-
-
-def _set_position(trainer: Trainer, step: int, epoch: int) -> None:
-    # Lightning restores these for `fit` only, so a new Trainer would evaluate at step 0.
-    trainer.fit_loop.epoch_progress.current.completed = epoch
-    loop = trainer.fit_loop.epoch_loop
-    loop.on_load_checkpoint(loop.on_save_checkpoint() | {"_batches_that_stepped": step})

@@ -10,17 +10,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
+from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
-from lightmeter.callbacks.monitor.monitor import MetricMonitor
-from lightmeter.metrics.binary import BinaryMetric, DecisionMetric
-from lightmeter.metrics.core.head import Member, Path
-from lightmeter.metrics.core.probe import Probe
+from lightmeter.callbacks.monitor.listener import Listener
+from lightmeter.callbacks.monitor.monitor import monitors_in
+from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.metrics.binary import DecisionMetric
+from lightmeter.metrics.snapshot import Member, Name
+from lightmeter.metrics.statistics import Statistic
 from lightmeter.metrics.statistics.counts import ExactThreshold
-from lightmeter.metrics.tuning import Objective, is_priced
+from lightmeter.metrics.tuning import Objective
 
 STATE_VERSION = 1
-_PROBE = "threshold tuner"
 
 
 class ThresholdTuner(Listener):
@@ -54,8 +55,8 @@ class ThresholdTuner(Listener):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check that there is something to tune. A new `fit` starts without thresholds."""
-        monitors = monitors_in(self, callbacks_of(trainer))
-        found = {"/".join(route) for monitor in monitors for route in self._templates(monitor)}
+        monitors = monitors_in(callbacks_of(trainer), self)
+        found = {"/".join(head) for monitor in monitors for head in self._templates(monitor.spec)}
         if not found or not found.issuperset(self.heads or ()):
             wanted = "a cost metric" if self.objective.name == "cost" else "a binary metric"
             where = f"each of the heads {list(self.heads)}" if self.heads else "the monitor"
@@ -63,24 +64,25 @@ class ThresholdTuner(Listener):
         if stage == TrainerFn.FITTING and not trainer.global_step:
             self.thresholds = {}
 
-    def _templates(self, monitor: MetricMonitor) -> dict[Path, BinaryMetric]:
+    def _templates(self, spec: Spec) -> dict[Name, Any]:
         """For each head to tune, the metric that says how its scores are read."""
-        fits = is_priced if self.objective.name == "cost" else lambda metric: True
-        members = sorted(monitor.gauge.members, key=lambda m: isinstance(m.metric, DecisionMetric))
-        found: dict[Path, BinaryMetric] = {}
-        for route, _, metric in members:  # Later ones win: those that know if scores are logits.
-            chosen = self.heads is None or "/".join(route) in self.heads
-            if chosen and isinstance(metric, BinaryMetric) and fits(metric):
-                found[route] = metric
-        return found
+        members = sorted(spec.members, key=lambda m: isinstance(m.metric, DecisionMetric))
+        return {  # Later ones win: those that know if scores are logits.
+            head: metric
+            for head, _, metric in members
+            if self.objective.fits(metric) and (self.heads is None or "/".join(head) in self.heads)
+        }
 
-    def extra_members(self, monitor: MetricMonitor, stage: str) -> Iterator[Member]:
-        """In validation, keep the scores. In the test, add the metrics at the tuned threshold."""
-        for route, template in self._templates(monitor).items():
-            if stage == "val":
-                yield Member(route, (*route, _PROBE), Probe(self.objective.statistic(template)))
-            elif thresholds := self.thresholds.get(monitor.gauge.prefix + "/".join(route)):
-                yield from self._tuned(monitor, route, template, thresholds)
+    def extra_statistics(self, spec: Spec, stage: str) -> Iterator[tuple[Name, Statistic]]:
+        """In validation, keep the scores."""
+        for head, template in self._templates(spec).items() if stage == "val" else ():
+            yield head, self.objective.statistic(template)
+
+    def extra_members(self, spec: Spec, stage: str) -> Iterator[Member]:
+        """In the test, add the metrics at the tuned threshold."""
+        for head, template in self._templates(spec).items() if stage == "test" else ():
+            if thresholds := self.thresholds.get(spec.prefix + "/".join(head)):
+                yield from self._tuned(spec, head, template, thresholds)
             else:
                 warnings.warn(
                     "ThresholdTuner has no threshold for these weights, so the test reports only "
@@ -88,55 +90,37 @@ class ThresholdTuner(Listener):
                     stacklevel=1,
                 )
 
-    def _tuned(
-        self, monitor: MetricMonitor, route: Path, template: BinaryMetric, thresholds: list[float]
-    ) -> Iterator[Member]:
+    def _tuned(self, spec: Spec, head: Name, template: Any, cuts: list[float]) -> Iterator[Member]:
         deciders = [
-            (path[len(route) :], metric)
-            for own_route, path, metric in monitor.gauge.members
-            if own_route == route and isinstance(metric, DecisionMetric)
+            m for m in spec.members if m.head == head and isinstance(m.metric, DecisionMetric)
         ]
-        for name, metric in deciders:
-            if len(thresholds) in (1, len(metric.task_names)):
-                tuned = metric.with_options(threshold=thresholds)
-                yield Member(route, (*route, "tuned", *name), tuned)
+        for _, name, metric in deciders:
+            if len(cuts) in (1, len(metric.task_names)):
+                tuned = metric.with_options(threshold=cuts)
+                yield Member(head, (*head, "tuned", *name[len(head) :]), tuned)
         if self.objective.name == "cost":
-            default = deciders[0][1].threshold if deciders else 0.5
-            for stem, cuts in (((), default), (("tuned",), thresholds)):
-                if (path := (*route, *stem, "decision_cost")) not in (
-                    m.path for m in monitor.gauge.members
-                ):
-                    yield Member(route, path, self.objective.cost_at(template, cuts))
+            default = deciders[0].metric.threshold if deciders else 0.5
+            for stem, own in (((), default), (("tuned",), cuts)):
+                if (name := (*head, *stem, "decision_cost")) not in (m.name for m in spec.members):
+                    yield Member(head, name, template.at_threshold(own))
 
-    def on_results(
-        self, trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]
-    ) -> None:
+    def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """After validation, tune. After it and the test, log the thresholds."""
-        if results[0].stage == "train":
-            return
-        for route, template in self._templates(monitor).items():
-            name, shown = monitor.gauge.prefix + "/".join(route), results
+        for head, template in self._templates(spec).items() if results[0].stage != "train" else ():
+            name, shown = spec.prefix + "/".join(head), results
             if results[0].stage == "val":
                 shown = [self._chosen(results)]
-                self.thresholds[name] = self._tune(shown[0], route, template)
-                vars(self).pop("on_train_batch_end", None)
+                self.thresholds[name] = self._tune(shown[0], head, template)
             for each in shown if name in self.thresholds else ():
-                key, cuts = (
-                    each.stem + "/".join([*route, "tuned", "threshold"]),
-                    self.thresholds[name],
+                key, cuts = each.stem + "/".join([*head, "tuned/threshold"]), self.thresholds[name]
+                keys = [f"{key}_by_task/{task}" for task in template.task_names]
+                each.breakdowns.update(
+                    zip(keys if cuts[1:] else [key], map(float, cuts), strict=True)
                 )
-                if len(cuts) == 1:
-                    each.breakdowns[key] = float(cuts[0])
-                else:
-                    tasks = zip(template.task_names, cuts, strict=True)
-                    each.breakdowns.update(
-                        {f"{key}_by_task/{task}": float(cut) for task, cut in tasks}
-                    )
 
-    def _tune(self, results: Results, route: Path, template: BinaryMetric) -> list[float]:
-        _, summaries = results.meter.metrics.summaries(*route, _PROBE)
-        own = np.broadcast_to(getattr(template, "threshold", 0.5), len(template.task_names) or 1)
-        cuts = self.objective.cuts(*summaries) if summaries else [math.nan] * len(own)
+    def _tune(self, results: Results, head: Name, template: Any) -> list[float]:
+        cuts = self.objective.cuts(results.snapshot, head, template)
+        own = np.broadcast_to(getattr(template, "threshold", 0.5), len(cuts))
         return [
             default if math.isnan(cut) else ExactThreshold.at(cut, template.from_logits)
             for cut, default in zip(cuts, own.tolist(), strict=True)
@@ -145,7 +129,6 @@ class ThresholdTuner(Listener):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """The thresholds were for the weights before this batch."""
         self.thresholds = {}
-        self.skip_hooks(ThresholdTuner, "on_train_batch_end")
 
     def _chosen(self, results: Sequence[Results]) -> Results:
         by_name = {each.loader: each for each in results}
@@ -170,7 +153,6 @@ class ThresholdTuner(Listener):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the checkpoint's thresholds."""
         self.check_version(state_dict, STATE_VERSION)
-        vars(self).pop("on_train_batch_end", None)
         self.thresholds = {
             name: [p if score is None else ExactThreshold(p, score) for p, score in pairs]
             for name, pairs in state_dict["thresholds"].items()

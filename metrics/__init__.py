@@ -18,6 +18,7 @@ from lightmeter.metrics.binary import (
     SoftBinaryPrecision,
     SoftBinaryRecall,
 )
+from lightmeter.metrics.bootstrap import Bootstrap
 from lightmeter.metrics.categorical import (
     CategoricalAccuracy,
     CategoricalBalancedAccuracy,
@@ -34,11 +35,8 @@ from lightmeter.metrics.categorical import (
     ConfusionMatrix,
     TopKAccuracy,
 )
-from lightmeter.metrics.core.collections import MetricStack, MultiHeadMetric
-from lightmeter.metrics.core.kinds import stack_of
-from lightmeter.metrics.core.metric import Direction, Metric
-from lightmeter.metrics.core.registry import MetricRegistry
-from lightmeter.metrics.core.tensordict import TensorDict
+from lightmeter.metrics.kinds import stack_of
+from lightmeter.metrics.metric import Direction, Metric
 from lightmeter.metrics.probabilistic import (
     BinaryBrierScore,
     BinaryCalibrationError,
@@ -49,6 +47,7 @@ from lightmeter.metrics.probabilistic import (
     Perplexity,
 )
 from lightmeter.metrics.ranking import BinaryAUPRC, BinaryAUROC, CategoricalAUPRC, CategoricalAUROC
+from lightmeter.metrics.registry import MetricRegistry
 from lightmeter.metrics.regression import (
     MAE,
     MAPE,
@@ -64,11 +63,13 @@ from lightmeter.metrics.regression import (
     RegressionMetric,
     SpearmanCorrCoef,
 )
+from lightmeter.metrics.results import Score
+from lightmeter.metrics.running import Running
+from lightmeter.metrics.snapshot import Snapshot
 from lightmeter.metrics.spectral import SID, Wasserstein
+from lightmeter.metrics.stacks import MetricStack, MultiHeadMetric
 from lightmeter.metrics.storage.matching import UnmatchedStateWarning
-from lightmeter.metrics.streaming.bootstrap import Bootstrap
-from lightmeter.metrics.streaming.running import Running
-from lightmeter.metrics.streaming.scores import Score
+from lightmeter.metrics.tensordict import TensorDict
 
 __all__ = [
     "MAE",
@@ -129,6 +130,7 @@ __all__ = [
     "RegressionMetric",
     "Running",
     "Score",
+    "Snapshot",
     "SoftBinaryMCC",
     "SoftBinaryPrecision",
     "SoftBinaryRecall",

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
+import numpy as np
+
 from lightmeter import naming
 from lightmeter.metrics import outcomes
-from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core.cell_metric import CellMetric, options
-from lightmeter.metrics.core.metric import Direction
-from lightmeter.metrics.core.registry import register
-from lightmeter.metrics.maths import ratio, root
+from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.engine.readers import BinaryReader
+from lightmeter.metrics.maths import Array, ratio, root
+from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.outcomes import Beta, Smoothed
-from lightmeter.metrics.reading.readers import BinaryReader
+from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import BinaryCounts, Counts, Statistic
 from lightmeter.metrics.statistics.counts import thresholds
 
@@ -25,6 +26,7 @@ class BinaryMetric(CellMetric):
     from_logits: bool = False
 
     direction = Direction.MAXIMIZE
+    kind = "binary"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +44,20 @@ class BinaryMetric(CellMetric):
         return BinaryReader(
             **self.reading, mask_target=ignored, probabilities=self.takes_probabilities
         )
+
+    def guess_statistics(self) -> Sequence[Statistic]:
+        if any(each.keywords != () for each in self.statistics()):
+            return ()  # It reads more than the targets.
+        return (BinaryCounts(self.reader, 0.5, self.from_logits),)
+
+    def guesses(self, counts: Counts) -> list[Array]:
+        return self._guesses(counts.tn + counts.fp, counts.tp + counts.fn)
+
+    def _guesses(self, negatives: Array, positives: Array) -> list[Array]:
+        """Always no, always yes, and always the share of positives."""
+        score = self._scorer(np.arange(2)[:, None], np.stack([negatives, positives]), {})
+        share = ratio(positives, positives + negatives)
+        return [score(constant) for constant in (0 * share, 0 * share + 1, share)]
 
 
 @options
@@ -61,6 +77,9 @@ class DecisionMetric(BinaryMetric):
 
     def statistic(self) -> Statistic:
         return BinaryCounts(self.reader, thresholds(self.threshold), self.from_logits)
+
+    def guess_statistics(self) -> Sequence[Statistic]:
+        return self.statistics()
 
 
 class SoftMetric(BinaryMetric):
@@ -115,6 +134,8 @@ class BinaryPrecision(DecisionMetric, Smoothed):
 class BinaryRecall(DecisionMetric, Smoothed):
     """tp / (tp + fn)."""
 
+    is_unbeatable = True
+
     def formula(self, counts: Counts) -> Array:
         return outcomes.recall(counts, self.eps)
 
@@ -140,6 +161,8 @@ class BinaryFBeta(DecisionMetric, Smoothed, Beta):
 @register()
 class BinarySpecificity(DecisionMetric):
     """tn / (tn + fp)."""
+
+    is_unbeatable = True
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.specificity(counts)
@@ -193,6 +216,8 @@ class SoftBinaryPrecision(SoftMetric, Smoothed):
 @options
 class SoftBinaryRecall(SoftMetric, Smoothed):
     """Recall from summed probabilities."""
+
+    is_unbeatable = True
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.recall(counts, self.eps)

@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightmeter import naming
 from lightmeter.metrics import outcomes
-from lightmeter.metrics.arrays import Array, row_sums
-from lightmeter.metrics.core.cell_metric import CellMetric, options
-from lightmeter.metrics.core.metric import Direction
-from lightmeter.metrics.core.registry import register
-from lightmeter.metrics.maths import defined_where, mean_of_defined, ratio, root
+from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.readers import ClassReader
+from lightmeter.metrics.engine.shapes import Layout
+from lightmeter.metrics.maths import Array, mean_of_defined, ratio, root, where
+from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.outcomes import Beta, Smoothed
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.reading.cells import ClassCells
-from lightmeter.metrics.reading.readers import ClassReader
-from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import (
     ClassCounts,
     ClassTotals,
@@ -30,7 +31,7 @@ from lightmeter.metrics.statistics import (
     Statistic,
 )
 from lightmeter.metrics.statistics.counts import Outcomes
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.statistics.samples import MAX_PAIRS
 
 MAX_CONFUSION_CLASSES = 8192
 
@@ -44,6 +45,7 @@ class CategoricalMetric(CellMetric):
     num_classes: int | None = field(default=None, kw_only=True)
 
     direction = Direction.MAXIMIZE
+    kind = "multiclass"
     needs_scores: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -74,6 +76,21 @@ class CategoricalMetric(CellMetric):
         if self.needs_scores and layout.class_axis is None:
             raise ValueError(f"{self.alias} needs a score per class, not predicted labels.")
 
+    def guess_statistics(self) -> Sequence[Statistic]:
+        reads_more = any(each.keywords != () for each in self.statistics())
+        return () if reads_more else (ClassCounts(self.reader),)
+
+    def guesses(self, totals: ClassTotals) -> list[Array]:
+        """Always the commonest class or the rarest; or for scores, always the classes' shares."""
+        weight = np.asarray(totals.labelled)
+        classes = weight.shape[1]
+        options = {"class_dim": -1, "num_classes": classes}
+        score = self._scorer(np.arange(classes)[:, None], weight.T, options)
+        if any(each.reads_scores for each in self.statistics()):
+            fits = weight.size * classes <= MAX_PAIRS
+            return [score(ratio(weight, weight.sum(1)[:, None]))] if fits else []
+        return [score(weight.argmax(1)), score(np.where(weight > 0, weight, np.inf).argmin(1))]
+
 
 @options
 class ClassAverage(CategoricalMetric):
@@ -94,13 +111,12 @@ class ClassAverage(CategoricalMetric):
 
     def formula(self, totals: ClassTotals) -> Array:
         if self.average == "micro":
-            return self.of_counts(Counts(*(row_sums(n, totals.scored) for n in totals.counts)))
-        if self.average == "macro":
-            return ratio(row_sums(self.of_counts(totals), totals.scored), totals.classes)
-        return ratio(row_sums(self.of_counts(totals), totals.labelled), totals.labelled.sum(-1))
+            return self.of_counts(Counts(*((n * totals.scored).sum(-1) for n in totals.counts)))
+        weights = totals.scored if self.average == "macro" else totals.labelled
+        return ratio((self.of_counts(totals) * weights).sum(-1), weights.sum(-1))
 
     def by_class(self, totals: ClassTotals) -> Array:
-        return defined_where(totals.scored, self.of_counts(totals))
+        return where(totals.scored, self.of_counts(totals))
 
 
 @register()
@@ -136,7 +152,7 @@ class CategoricalBalancedAccuracy(CategoricalMetric):
     """The mean recall of the classes that are present."""
 
     def formula(self, totals: ClassTotals) -> Array:
-        return mean_of_defined(ratio(totals.hits, totals.labelled, math.nan))
+        return mean_of_defined(ratio(totals.tp, totals.labelled, math.nan))
 
 
 @register()
@@ -236,11 +252,11 @@ class ConfusionMatrix(CategoricalMetric):
             )
 
 
-def _is_hit(cells: ClassCells) -> Array:
+def _is_hit(cells: Cells) -> Array:
     return cells.inputs == cells.targets
 
 
-def _is_in_top(cells: ClassCells, k: int) -> Array:
+def _is_in_top(cells: Cells, k: int) -> Array:
     def rank(scores: Tensor, labels: Tensor) -> Tensor:
         own = scores.gather(1, labels)
         earlier = torch.arange(scores.shape[1], device=scores.device) < labels
@@ -250,10 +266,10 @@ def _is_in_top(cells: ClassCells, k: int) -> Array:
 
 
 def _beyond_chance(totals: ClassTotals) -> Array:
-    chance = row_sums(totals.labelled, totals.predicted)
-    return totals.hits.sum(-1) * totals.labelled.sum(-1) - chance
+    chance = (totals.labelled * totals.predicted).sum(-1)
+    return totals.tp.sum(-1) * totals.labelled.sum(-1) - chance
 
 
 def _disagreement(first: Array, second: Array) -> Array:
     """The weight of pairs from the two whose classes differ: exactly 0 for one shared class."""
-    return row_sums(first, second.sum(-1)[..., None] - second)
+    return (first * (second.sum(-1)[..., None] - second)).sum(-1)

@@ -1,8 +1,7 @@
 """Formulas of the four outcomes, and their options, for binary and categorical metrics alike."""
 
-from lightmeter.metrics.arrays import Array, known_all
-from lightmeter.metrics.core.cell_metric import CellMetric, options
-from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.maths import Array, ratio
 from lightmeter.metrics.statistics.counts import Outcomes
 
 
@@ -36,21 +35,20 @@ class Beta(CellMetric):
 
 def precision(counts: Outcomes, eps: float) -> Array:
     """tp / (tp + fp)."""
-    return _smoothed(counts.tp, counts.predicted, eps)
+    return ratio(counts.tp, counts.predicted, eps=eps)
 
 
 def recall(counts: Outcomes, eps: float) -> Array:
     """tp / (tp + fn)."""
-    return _smoothed(counts.tp, counts.labelled, eps)
+    return ratio(counts.tp, counts.labelled, eps=eps)
 
 
 def f_beta(counts: Outcomes, beta: float, eps: float) -> Array:
     """The weighted harmonic mean of precision and recall."""
     labelled, predicted = counts.labelled, counts.predicted
     between = (beta**2 * labelled + predicted) / (1 + beta**2)
-    if not (known_all(labelled) and known_all(predicted)):  # Recall or precision is 0/0.
-        between = between * ((labelled != 0) & (predicted != 0))
-    return _smoothed(counts.tp, between, eps)
+    is_defined = (labelled != 0) & (predicted != 0)  # Otherwise recall or precision is 0/0.
+    return ratio(counts.tp, between * is_defined, eps=eps)
 
 
 def specificity(counts: Outcomes) -> Array:
@@ -66,10 +64,3 @@ def negative_predictive_value(counts: Outcomes) -> Array:
 def jaccard(counts: Outcomes) -> Array:
     """tp / (tp + fp + fn)."""
     return ratio(counts.tp, counts.predicted + counts.fn)
-
-
-def _smoothed(part: Array, whole: Array, eps: float) -> Array:
-    if not eps:
-        return ratio(part, whole)
-    smoothed = (part + eps) / (whole + eps)
-    return smoothed if known_all(whole) else smoothed * (whole != 0)

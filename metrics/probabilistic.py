@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from dataclasses import field
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.binary import BinaryMetric
 from lightmeter.metrics.categorical import CategoricalMetric
-from lightmeter.metrics.core.cell_metric import CellMetric, options
-from lightmeter.metrics.core.metric import Direction
-from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.arrays import Array, library
 from lightmeter.metrics.maths import ratio, sigmoid
-from lightmeter.metrics.reading.cells import Cells, ClassCells
-from lightmeter.metrics.statistics import Calibration, Mean, State, Statistic
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.metric import Direction
+from lightmeter.metrics.registry import register
+from lightmeter.metrics.statistics import Calibration, ClassTotals, Mean, State, Statistic
 
 
 @options
@@ -43,6 +44,7 @@ class CalibrationError(CellMetric):
     bins: int = field(default=15, kw_only=True)
 
     direction = Direction.MINIMIZE
+    is_unbeatable = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,6 +95,12 @@ class CategoricalCrossEntropy(ClassProbabilityMetric):
 
     def statistic(self) -> Statistic:
         return _mean(self, "cross_entropy", _surprise)
+
+    def guesses(self, totals: ClassTotals) -> list[Array]:
+        """Always the classes' shares. This is in closed form, for whole vocabularies."""
+        shares = np.asarray(totals.labelled / totals.labelled.sum(1)[:, None])
+        entropy = -(shares * np.log(shares + (shares == 0))).sum(1)
+        return [self.evaluate({}, entropy, by_task=True)]
 
 
 @register()
@@ -151,7 +159,7 @@ def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
     return cells.matrix(-torch.nn.functional.logsigmoid(margin))
 
 
-def _surprise(cells: ClassCells, from_logits: bool) -> Array:
+def _surprise(cells: Cells, from_logits: bool) -> Array:
     def log_probability(scores: Tensor, labels: Tensor) -> Tensor:
         if from_logits:
             return scores.log_softmax(1).gather(1, labels)
@@ -160,7 +168,7 @@ def _surprise(cells: ClassCells, from_logits: bool) -> Array:
     return -cells.map_scores(log_probability)
 
 
-def _squared_distance(cells: ClassCells, from_logits: bool) -> Array:
+def _squared_distance(cells: Cells, from_logits: bool) -> Array:
     def distance(scores: Tensor, labels: Tensor) -> Tensor:
         probabilities = scores.softmax(1) if from_logits else scores
         gaps = probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
@@ -169,7 +177,7 @@ def _squared_distance(cells: ClassCells, from_logits: bool) -> Array:
     return cells.map_scores(distance)
 
 
-def _forecast(cells: ClassCells, from_logits: bool) -> tuple[Array, Array]:
+def _forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     hits = cells.inputs == cells.labels
     if from_logits:
         return cells.map_scores(lambda scores, _: scores.softmax(1).amax(1)), hits

@@ -1,15 +1,15 @@
 """Metrics of the order of scores: areas under the ROC and precision-recall curves."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import field
 
 from lightmeter import naming
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.core.cell_metric import CellMetric, options
-from lightmeter.metrics.core.registry import register
-from lightmeter.metrics.maths import mean_of_defined, ratio
+from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.maths import Array, mean_of_defined, ratio
 from lightmeter.metrics.probabilistic import ClassProbabilityMetric
+from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import (
     BinnedScores,
     Curve,
@@ -21,12 +21,14 @@ from lightmeter.metrics.statistics import (
 
 @options
 class Area(CellMetric):
-    """An area under a `Curve`. It is exact, and takes any real scores, unless `bins` is given.
+    """An area under a `Curve`. It takes any real scores, and is exact until they are too many.
 
     With `bins`, probabilities that fall in the same of that many equal steps count as tied.
     """
 
     bins: int | None = field(default=None, kw_only=True)
+
+    may_round = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -37,6 +39,21 @@ class Area(CellMetric):
         """The area for each of the curve's lanes."""
         raise NotImplementedError
 
+    def area_error(self, curve: Curve) -> Array:
+        """The most that any order of the scores within each step could move the `area`."""
+        raise NotImplementedError
+
+    def averaged(self, areas: Array, curve: Curve) -> Array:
+        """A value per lane, from one for each class too if there are classes."""
+        return areas
+
+    def formula(self, curve: Curve) -> Array:
+        return self.averaged(self.area(curve), curve)
+
+    def error_bound(self, curve: Curve) -> Array:
+        """The most that the value may be off, if the curve's steps are bins."""
+        return self.averaged(self.area_error(curve), curve)
+
 
 class RocArea(Area):
     """The chance that a positive outscores a negative; ties count half."""
@@ -44,6 +61,10 @@ class RocArea(Area):
     def area(self, curve: Curve) -> Array:
         outscored = curve.sum_over_positives(curve.fp) - curve.sum_over_positives(curve.step_fp) / 2
         return 1 - ratio(outscored, curve.positives * curve.negatives, math.nan)
+
+    def area_error(self, curve: Curve) -> Array:
+        tied = curve.sum_over_positives(curve.step_fp)
+        return ratio(tied / 2, curve.positives * curve.negatives, math.nan)
 
 
 @options
@@ -64,6 +85,12 @@ class PrecisionRecallArea(Area):
             precision = (precision + ratio(tp, (tp + fp) * ~first, 1)) / 2
         return ratio(curve.sum_over_positives(precision), curve.positives, math.nan)
 
+    def area_error(self, curve: Curve) -> Array:
+        # A step's precisions lie between those of its positives coming first, and coming last.
+        tp, fp = curve.tp - curve.step_tp, curve.fp - curve.step_fp
+        spread = ratio(curve.tp, curve.tp + fp) - ratio(tp, tp + curve.fp, 1)
+        return ratio(curve.sum_over_positives(abs(spread)), curve.positives, math.nan)
+
 
 @options
 class BinaryArea(Area, BinaryMetric):
@@ -78,8 +105,11 @@ class BinaryArea(Area, BinaryMetric):
             return KeptScores(self.reader)
         return BinnedScores(self.reader, self.bins, self.from_logits)
 
-    def formula(self, curve: Curve) -> Array:
-        return self.area(curve)
+    def guess_statistics(self) -> Sequence[Statistic]:
+        return self.statistics()
+
+    def guesses(self, curve: Curve) -> list[Array]:  # type: ignore[override]
+        return self._guesses(curve.negatives, curve.positives)
 
 
 @options
@@ -107,9 +137,9 @@ class ClassArea(Area, ClassProbabilityMetric):
     def by_class(self, curve: Curve) -> Array:
         return self.area(curve).reshape(-1, curve.classes)
 
-    def formula(self, curve: Curve) -> Array:
-        support = curve.positives.reshape(-1, curve.classes)
-        return mean_of_defined(self.by_class(curve), None if self.average == "macro" else support)
+    def averaged(self, areas: Array, curve: Curve) -> Array:
+        support = None if self.average == "macro" else curve.positives.reshape(-1, curve.classes)
+        return mean_of_defined(areas.reshape(-1, curve.classes), support)
 
 
 @register("binary_roc")

@@ -2,27 +2,30 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
-from lightmeter.metrics.core.cell_metric import CellMetric, options
-from lightmeter.metrics.core.metric import Direction
-from lightmeter.metrics.core.registry import register
-from lightmeter.metrics.maths import clipped, ratio, root
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.reading.shapes import Layout, trimmed
+from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.engine.shapes import Layout, trimmed
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.maths import clipped, ratio, root, where
+from lightmeter.metrics.metric import Direction
+from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import CoMoments, KeptPairs, Mean, Moments, State, Statistic
 from lightmeter.metrics.statistics.foreign import Parameters
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.statistics.samples import BOUNDS, ValueSample
 
-_BOUNDS = ("lt_mask", "gt_mask")
+_HALVINGS = 20
 
 
 class RegressionMetric(CellMetric):
@@ -30,6 +33,8 @@ class RegressionMetric(CellMetric):
 
     direction = Direction.MINIMIZE
     differentiable = True
+    kind: ClassVar[str | None] = "regression"
+    bounded: ClassVar[bool] = False  # whether it reads `lt_mask` and `gt_mask`
 
 
 class ElementwiseMetric(RegressionMetric):
@@ -63,11 +68,8 @@ class ElementwiseMetric(RegressionMetric):
             shaped(each).to(dtype, copy=True) for each in (cells.inputs, cells.targets)
         )
         extras = dict(batch.extras)
-        for name in _BOUNDS:
-            flags = cells.flags(name)
-            extras[name] = (
-                torch.zeros_like(targets, dtype=torch.bool) if flags is None else shaped(flags)
-            )
+        for name in BOUNDS:
+            extras[name] = shaped(cells.flags(name))
         values = self.unreduced(inputs, targets, **parameters.select(extras))
         if trimmed(values.shape) != cells.layout.shape:
             raise ValueError(
@@ -77,26 +79,60 @@ class ElementwiseMetric(RegressionMetric):
         return arrays.real(cells.matrix(values))
 
 
+class ConvexError(RegressionMetric):
+    """An error that is convex in a constant prediction, so that a search finds the best one."""
+
+    def guess_statistics(self) -> Sequence[Statistic]:
+        return (ValueSample(self.reader, BOUNDS if self.bounded else ()),)
+
+    def guesses(self, sample: Any) -> list[Array]:
+        if not sample["weight"].any():
+            return []
+        targets, bounds = (
+            sample["targets"],
+            {name: sample[name] for name in BOUNDS if name in sample},
+        )
+        score = self._scorer(targets, sample["weight"], {}, **bounds)
+        low, high = targets.min(0), targets.max(0)
+        for _ in range(_HALVINGS):
+            left, right = low + 0.49 * (high - low), low + 0.51 * (high - low)
+            falls = score(right) < score(left)
+            low, high = np.where(falls, left, low), np.where(falls, high, right)
+        # Absolute errors are least at one of the targets.
+        nearest = np.take_along_axis(targets, abs(targets - low).argmin(0)[None], 0)[0]
+        return [score(low), score(nearest)]
+
+
+class SquaredError(ConvexError):
+    """A function of squared errors. Without bounds, the best constant is the targets' mean."""
+
+    def guess_statistics(self) -> Sequence[Statistic]:
+        return super().guess_statistics() if self.bounded else (Moments(self.reader),)
+
+    def guesses(self, moments: Any) -> list[Array]:
+        if self.bounded:
+            return super().guesses(moments)
+        spread = root(ratio(moments.yy, moments.weight))
+        targets = np.stack([moments.y - spread, moments.y + spread])
+        return [self._scorer(targets, np.stack([moments.weight] * 2), {})(moments.y)]
+
+
 @register()
-class MSE(RegressionMetric):
+class MSE(SquaredError):
     """The mean squared error."""
 
-    bounded: ClassVar[bool] = False
-
     def statistic(self) -> Statistic:
-        reads = _BOUNDS if self.bounded else ()
+        reads = BOUNDS if self.bounded else ()
         key = Key("squared_error", {"bounded": self.bounded})
         return Mean(self.reader, _squared_error, (self.bounded,), reads, cellwise=True, key=key)
 
 
 @register()
-class MAE(RegressionMetric):
+class MAE(ConvexError):
     """The mean absolute error."""
 
-    bounded: ClassVar[bool] = False
-
     def statistic(self) -> Statistic:
-        reads = _BOUNDS if self.bounded else ()
+        reads = BOUNDS if self.bounded else ()
         key = Key("absolute_error", {"bounded": self.bounded})
         return Mean(self.reader, _absolute_error, (self.bounded,), reads, cellwise=True, key=key)
 
@@ -134,7 +170,7 @@ class BoundedRMSE(RMSE):
 
 
 @register()
-class MAPE(RegressionMetric):
+class MAPE(ConvexError):
     """The mean of |error| / |target|, as a fraction. A target of 0 counts as 2.2e-16."""
 
     def statistic(self) -> Statistic:
@@ -158,7 +194,7 @@ class Agreement(RegressionMetric):
 
 
 @register()
-class R2Score(Agreement):
+class R2Score(Agreement, SquaredError):
     """1 - residual sum of squares / total sum of squares."""
 
     alias = "r2"
@@ -169,7 +205,7 @@ class R2Score(Agreement):
 
 
 @register()
-class ExplainedVariance(Agreement):
+class ExplainedVariance(Agreement, SquaredError):
     """1 - variance of the errors / variance of the targets."""
 
     def formula(self, moments: CoMoments) -> Array:
@@ -211,10 +247,10 @@ class SpearmanCorrCoef(Agreement):
 
 def _error(cells: Cells, bounded: bool) -> Array:
     error = cells.difference
-    if bounded and (below := cells.flags("lt_mask")) is not None:
-        error = library(error).where(below & (error < 0), 0, error)
-    if bounded and (above := cells.flags("gt_mask")) is not None:
-        error = library(error).where(above & (error > 0), 0, error)
+    if bounded and "lt_mask" in cells.batch.extras:
+        error = library(error).where(cells.flags("lt_mask") & (error < 0), 0, error)
+    if bounded and "gt_mask" in cells.batch.extras:
+        error = library(error).where(cells.flags("gt_mask") & (error > 0), 0, error)
     return error
 
 
@@ -236,10 +272,7 @@ def _relative_error(cells: Cells) -> Array:
 
 def _explained(residual: Array, total: Array) -> Array:
     """For constant targets: 1 if nothing is left over, else 0."""
-    share = 1 - ratio(residual, total)
-    if arrays.known_all(total):
-        return share
-    return library(total).where(total == 0, residual == 0, share)
+    return where(total != 0, 1 - ratio(residual, total), residual == 0)
 
 
 def _correlation(xx: Array, yy: Array, xy: Array) -> Array:

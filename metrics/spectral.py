@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import field
 
-from lightmeter.metrics.arrays import Array, count, library, real
-from lightmeter.metrics.core.cell_metric import options
-from lightmeter.metrics.core.registry import register
+from lightmeter.metrics.cell_metric import options
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.shapes import Layout
+from lightmeter.metrics.kernels.arrays import Array, library, real
+from lightmeter.metrics.kernels.sums import count
 from lightmeter.metrics.maths import ratio
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.reading.shapes import Layout
+from lightmeter.metrics.registry import register
 from lightmeter.metrics.regression import RegressionMetric
 from lightmeter.metrics.statistics import Mean, State, Statistic
-from lightmeter.metrics.storage.keys import Key
 
 
 class SpectralMean(Mean):
@@ -39,6 +40,8 @@ class SpectralMetric(RegressionMetric):
     """A mean over bins. Predictions are raised to `threshold`, then scaled to sum to 1 per row."""
 
     threshold: float | None = field(default=None, kw_only=True)
+
+    kind = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.cost import CostMetric, DecisionCost, EmpiricalMaxProfit
-from lightmeter.metrics.cost.cuts import ROUNDING, Cuts, by_lane
-from lightmeter.metrics.statistics import KeptScores, State, Statistic
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.snapshot import Name, Snapshot
+from lightmeter.metrics.statistics import Census, KeptScores, State, Statistic
+from lightmeter.metrics.statistics.cuts import ROUNDING, Cuts, by_lane
 
 
 class KeptCuts(KeptScores):
@@ -23,11 +23,6 @@ class KeptCuts(KeptScores):
         weight = arrays.real(kept["labels"] >= 0) * kept.get("weight", 1)
         rows = by_lane(lane, lanes, weight, kept["scores"], kept["labels"])
         return [Cuts.of(scores, weight, labels) for weight, scores, labels in rows]
-
-
-def is_priced(metric: BinaryMetric) -> bool:
-    """Whether the metric has one cost matrix."""
-    return isinstance(metric, CostMetric)
 
 
 @dataclass(frozen=True)
@@ -51,24 +46,25 @@ class Objective:
         least = 0 if at_least is None else naming.number("at_least", at_least, 0, 1)
         return cls(name, naming.number("beta", beta, 0), least)
 
-    def statistic(self, template: BinaryMetric) -> Statistic:
+    def fits(self, metric: Any) -> bool:
+        """Whether a metric can say how the scores are read, and what they cost if that matters."""
+        return isinstance(metric, BinaryMetric) and (
+            self.name != "cost" or hasattr(metric, "gains")
+        )
+
+    def statistic(self, template: Any) -> Statistic:
         """What to gather, with scores read as `template` reads them."""
-        if self.name != "cost":
-            return KeptCuts(template.reader)
-        assert isinstance(template, CostMetric)
-        return template.rebuilt(strategy=lambda _: EmpiricalMaxProfit()).statistics()[-1]
+        found: Statistic = template.gains() if self.name == "cost" else KeptCuts(template.reader)
+        return found
 
-    def cost_at(self, template: BinaryMetric, threshold: Any) -> BinaryMetric:
-        """The cost of deciding at a threshold, under the template's matrix."""
-        assert isinstance(template, CostMetric)
-        return template.rebuilt(strategy=lambda _: DecisionCost(threshold))
-
-    def cuts(self, census: State, summary: Any) -> list[float]:
+    def cuts(self, snapshot: Snapshot, head: Name, template: BinaryMetric) -> list[float]:
         """Per task, the point midway between two scores; NaN if there is none to prefer."""
+        if (summary := snapshot.summary(head, self.statistic(template))) is None:
+            return [math.nan] * (len(template.task_names) or 1)
         lanes = [lane.cuts for lane in summary.lanes] if self.name == "cost" else summary
+        nans = snapshot.summary(head, Census(template.reader)).get("nans", 0)
         with arrays.quietly():
-            found = np.where(census.get("nans", 0), math.nan, list(map(self._cut, lanes)))
-        return list(map(float, found))
+            return list(map(float, np.where(nans, math.nan, list(map(self._cut, lanes)))))
 
     def _cut(self, cuts: Cuts) -> float:
         if len(cuts.gain) == 1 or (self.name != "cost" and not cuts.gain[-1]):

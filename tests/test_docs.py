@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
 
 from lightmeter.metrics import MetricRegistry
-from lightmeter.metrics.core.kinds import KINDS
+from lightmeter.metrics.kinds import KINDS
 from tests import commands
 from tests.app.test_adoption import WithData
 from tests.commands import ROOT
@@ -30,7 +30,7 @@ def run_yaml(text):
         assert "val/f1" in cli.trainer.callback_metrics
     elif "defaults" in content:
         with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
-            assert instantiate(compose("example")).callbacks.metrics.gauge.members
+            assert instantiate(compose("example")).callbacks.metrics.spec.members
     else:
         assert callable(instantiate(OmegaConf.create(text)))
 

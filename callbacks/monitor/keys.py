@@ -5,10 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightmeter.callbacks.monitor.meters import Meter
 from lightmeter.metrics import Direction, Metric, Score
-from lightmeter.metrics.core.head import Path
-from lightmeter.metrics.core.probe import Probe
+from lightmeter.metrics.snapshot import Member, Name, Snapshot
 
 MAX_UNNAMED_CLASSES = 100
 
@@ -19,44 +17,53 @@ class Results:
 
     stage: str
     stem: str  # what its keys start with, such as "val/" or "ema/val/noisy/"
-    meter: Meter
-    scores: dict[Path, Score]
+    snapshot: Snapshot
+    scores: dict[Name, Score]
     loader: str = "0"
     epoch: int = 0
     headlines: dict[str, float] = field(default_factory=dict)
     breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only
 
+    @property
+    def members(self) -> list[Member]:
+        """The metrics that were measured."""
+        return self.snapshot.members
 
-def step_values(meter: Meter, stem: str) -> dict[str, float]:
+
+def has_values(snapshot: Snapshot) -> bool:
+    """Whether any step gave predictions or a loss."""
+    return not snapshot.is_empty or snapshot.loss is not None
+
+
+def step_values(window: Snapshot, stem: str) -> dict[str, float]:
     """The values of a window of training batches."""
-    values = _loss(meter, stem + "loss_step")
-    if not meter.metrics.is_empty:
-        for path, value in meter.metrics.values().items():
-            key = stem + "/".join(path)
-            for name, number in [(key, value)] if type(value) is float else _scalars(key, value):
-                values[name + "_step"] = number
+    values = {} if (loss := window.loss) is None else {stem + "loss_step": loss}
+    for name, score in window.scores(parts=False).items() if window.states else ():
+        key, value = stem + "/".join(name), score.value
+        for own, number in [(key, value)] if type(value) is float else _scalars(key, value):
+            values[own + "_step"] = number
+        if score.error_bound is not None:
+            values[key + "_step_error_bound"] = score.error_bound
     return values
 
 
 def epoch_results(
-    meter: Meter,
+    snapshot: Snapshot,
     stage: str,
     stem: str,
-    classes: Mapping[Path, Sequence[str]],
-    intervals: Mapping[Path, tuple[float, float]],
+    classes: Mapping[Name, Sequence[str]],
+    intervals: Mapping[Name, tuple[float, float]],
 ) -> Results:
     """An epoch's values and their parts. `classes` has the class names of each head."""
-    results = Results(stage, stem, meter, meter.metrics.scores())
-    results.headlines.update(_loss(meter, stem + "loss"))
-    for route, path, metric in meter.metrics.plan.members:
-        if isinstance(metric, Probe):
-            del results.scores[path]
-            continue
-        score, key = results.scores[path], stem + "/".join(path)
-        score.interval = intervals.get(path)
+    results = Results(stage, stem, snapshot, snapshot.scores())
+    snapshot.warn_of_signed_labels()
+    results.headlines.update(_scalars(stem + "loss", snapshot.loss))
+    for head, name, _ in snapshot.members:
+        score, key = results.scores[name], stem + "/".join(name)
+        score.interval = intervals.get(name)
         results.headlines.update(_scalars(key, score.value))
-        results.breakdowns.update(_parts(key, score, classes.get(route)))
-        support = stem + "/".join([*route, "support"])
+        results.breakdowns.update(_parts(key, score, classes.get(head)))
+        support = stem + "/".join([*head, "support"])
         if score.support is not None:
             results.breakdowns.setdefault(support, score.support)
         for kind, parts in (("task", score.support_by_task), ("group", score.support_by_group)):
@@ -91,6 +98,7 @@ def worst_group(score: Score) -> str | None:
 def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tuple[str, float]]:
     if score.interval:
         yield from zip((f"{key}_ci_low", f"{key}_ci_high"), score.interval, strict=True)
+    yield from _scalars(f"{key}_error_bound", score.error_bound)
     if score.by_class and (classes or len(score.by_class) <= MAX_UNNAMED_CLASSES):
         named = dict(zip(class_names(score, classes), score.by_class, strict=True))
         yield from _scalars(f"{key}_by_class", named)
@@ -104,10 +112,6 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
     if score.by_group and direction_of(score.metric):
         name = worst_group(score)
         yield f"{key}_worst_group", math.nan if name is None else score.by_group[name]
-
-
-def _loss(meter: Meter, key: str) -> dict[str, float]:
-    return {key: meter.loss.value} if meter.loss.steps else {}
 
 
 def _scalars(key: str, value: Any) -> Iterator[tuple[str, float]]:

@@ -1,27 +1,28 @@
 """The callback that measures every stage."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
-from lightmeter.callbacks import steps
-from lightmeter.callbacks.base import LightCallback
+from lightmeter.callbacks import lightning
+from lightmeter.callbacks.lightning import AfterHook, LightCallback
 from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
 from lightmeter.callbacks.monitor.evaluation import Evaluation
-from lightmeter.callbacks.monitor.gauge import Gauge
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.listener import callbacks_of, listeners
-from lightmeter.callbacks.monitor.meters import Ranks
-from lightmeter.callbacks.monitor.publisher import AfterHook, Publisher
+from lightmeter.callbacks.monitor.listener import listeners
+from lightmeter.callbacks.monitor.publisher import Publisher
+from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers.endings import is_sigterm
 from lightmeter.metrics import UnmatchedStateWarning
+from lightmeter.metrics.ranks import Ranks
 
 STATE_VERSION = 1
 
@@ -54,6 +55,8 @@ class MetricMonitor(LightCallback):
             evaluation batches.
     """
 
+    state_key = ""  # Lightning reads it before every hook, so it is not a property.
+
     def __init__(
         self,
         metrics: Any = None,
@@ -79,22 +82,25 @@ class MetricMonitor(LightCallback):
     ) -> None:
         prefix = str(prefix or "")
         prefix += "/" if prefix[-1:].isalnum() else ""
-        stacks = choices.stacks(metrics, heads, kind, options)
+        members = choices.members(metrics, heads, kind, options)
         paths = {"preds": preds, "targets": targets, **(extras or {})}
-        names = choices.class_names(classes, list(stacks))
-        self.gauge = Gauge(stacks, groups, names, prefix, paths, int(shift))
+        level = 0.95 if intervals is True else intervals
+        level = naming.number("intervals", level, 0.5, 0.999) if level else None
+        by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
+        names = choices.class_names(classes, members)
+        self.spec = Spec(members, groups, names, prefix, paths, int(shift), level, by_epoch)
         scaled_stages = choices.stages("scaled_stages", scaled_stages)
         if target_mean is not None or target_scale is not None:
-            units = Units(target_mean, target_scale, self.gauge.members)
-            self.gauge.units = dict.fromkeys(scaled_stages, units)
+            self.spec.units = dict.fromkeys(
+                scaled_stages, Units(target_mean, target_scale, members)
+            )
         self.stages = choices.stages("stages", stages)
-        level = 0.95 if intervals is True else intervals
-        self.intervals = naming.number("intervals", level, 0.5, 0.999) if level else None
-        self.by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         self.drop_padding = naming.flag("drop_padding", drop_padding)
-        self._shown = choices.shown(prog_bar, self.gauge)
-        self._state_key = self._generate_state_key(prefix=prefix)
-        self._ranks = Ranks()
+        self.state_key = f"{type(self).__qualname__}{ {'prefix': prefix}!r}"
+        self._shown = choices.shown(prog_bar, self.spec)
+        self._submodules = self.spec.paths.into_module
+        if not self._submodules:
+            self.skip_hooks(MetricMonitor, "on_train_batch_start", "on_after_backward")
         self._is_fitting = True
         self._can_meet = True  # whether all ranks will come to the next checkpoint
         self._is_starting = True  # whether no batch has been trained since `setup`
@@ -104,13 +110,8 @@ class MetricMonitor(LightCallback):
     def _start_afresh(self) -> None:
         self.results: dict[str, list[Results]] = {}  # each stage's latest, one per dataloader
         self.publisher = Publisher(self._shown)
-        self._training = Training(self.gauge, self.publisher, self.by_epoch)
+        self._training = Training(self.spec, self.publisher)
         self._is_judged = True  # whether an epoch has ended since the latest values came
-
-    @property
-    def state_key(self) -> str:
-        """Lightning reads this before every hook, so it is made once."""
-        return self._state_key
 
     # Setting up
 
@@ -120,43 +121,33 @@ class MetricMonitor(LightCallback):
         if self._is_fitting:
             if not trainer.global_step:  # Otherwise the same trainer goes on.
                 self._start_afresh()
-            pairings.check_modes(trainer, self.gauge.look_up)
-            pairings.check_timing(trainer, self.gauge.look_up, "val")
-        self._ranks = self._training.ranks = Ranks.of(trainer)
+            pairings.check_modes(trainer, self.spec.look_up)
+            pairings.check_timing(trainer, self.spec.look_up, "val")
+        self._training.ranks = _ranks_of(trainer)
         self._can_meet = self._is_starting = True
-        if self.drop_padding:
-            padding.start_unpadding(trainer)
+        if self.drop_padding and trainer.world_size > 1:
+            lightning.wrap_evaluation_loaders(trainer, padding.unpadded)
         keep_runs(trainer)
-        self._choose_hooks(callbacks_of(trainer))
-
-    def _choose_hooks(self, callbacks: list[Callback]) -> None:
-        for hook in ("on_train_batch_start", "on_before_backward", "on_after_backward"):
-            vars(self).pop(hook, None)
-        self._training.divisor = None
-        if not self.gauge.reader.reads_submodules:
-            self.skip_hooks(MetricMonitor, "on_train_batch_start", "on_after_backward")
-            # Only a callback that ends the batch before we do can change the divisor under us.
-            earlier = (type(each).on_train_batch_end for each in callbacks[: callbacks.index(self)])
-            if all(hook.__qualname__ == "Callback.on_train_batch_end" for hook in earlier):
-                self.skip_hooks(MetricMonitor, "on_before_backward")
 
     def _begin(self, trainer: Trainer, stage: str) -> None:
-        self.gauge.reader.attach(trainer.lightning_module)
-        if stage in self.gauge.units and stage in self.stages:
-            self.gauge.units[stage].look_up(trainer)
+        for path in self._submodules:
+            path.attach(trainer.lightning_module)
+        if stage in self.spec.units and stage in self.stages:
+            self.spec.units[stage].look_up(trainer)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the module and the strategy as they were."""
-        self.gauge.reader.detach()
+        for path in self._submodules:
+            path.detach()
         AfterHook.cancel_all(pl_module)
-        padding.stop_unpadding(trainer)
+        lightning.wrap_evaluation_loaders(trainer, None)
         self._evaluation = None
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         """Other ranks may not have failed, so a checkpoint from here must not wait for them."""
-        self._can_meet = self._ranks.shard is None or is_sigterm(exception)
+        self._can_meet = is_sigterm(exception)
         self._training.write_epochs(trainer)
         self.teardown(trainer, pl_module, "")
 
@@ -165,26 +156,27 @@ class MetricMonitor(LightCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """After a restart, put back the values that callbacks may read before new ones come."""
         self._begin(trainer, "train")
-        pairings.check_modes(trainer, self.gauge.look_up)  # Schedulers exist only by now.
-        steps.restart_validation(trainer)
+        pairings.check_modes(trainer, self.spec.look_up)  # Schedulers exist only by now.
+        lightning.restart_validation(trainer)
         self.publisher.post(trainer, dict(self.publisher.latest))
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         """Only what submodules return from here on belongs to the step."""
-        self.gauge.reader.forget()
+        for path in self._submodules:
+            path.returned.clear()
 
-    on_validation_batch_start = on_test_batch_start = on_train_batch_start
+    on_validation_batch_start = on_test_batch_start = _forget = on_train_batch_start
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         """Note what the loss was divided by. Activation checkpointing runs submodules again now."""
         self._training.divisor = trainer.accumulate_grad_batches
-        for tap in self.gauge.reader.taps:
-            tap.listening = False
+        for path in self._submodules:
+            path.is_listening = False
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Listen to submodules again."""
-        for tap in self.gauge.reader.taps:
-            tap.listening = True
+        for path in self._submodules:
+            path.is_listening = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -193,27 +185,28 @@ class MetricMonitor(LightCallback):
         if self._is_starting:
             self._after_first_batch(trainer)
         if "train" in self.stages:
-            batch_idx, is_logged, is_last = steps.position(trainer)
-            self._training.take(trainer, pl_module, outputs, batch, batch_idx)
+            number, step, is_logged, is_last = lightning.position(trainer)
+            self._training.take(pl_module, outputs, batch, number, is_logged)
             if is_logged:
-                self._training.log_window(trainer)
+                self._training.log_window(trainer, step)
             if is_last:
-                self._close_training(trainer, steps.logger_step(trainer), is_over=True)
-        self.gauge.reader.forget()
+                self._close_training(trainer, step, is_over=True)
+        if self._submodules:
+            self._forget()
 
     def _after_first_batch(self, trainer: Trainer) -> None:
         self._is_starting = False
         self._training.write_epochs(trainer)
         # A training key may be the module's own, and fresh at every step. That shows only now.
-        self.publisher.notice(trainer, pairings.watched_keys(trainer))
-        theirs, look_up = self.publisher.theirs, self.gauge.look_up
+        self.publisher.ours(trainer, dict.fromkeys(pairings.watched_keys(trainer), 0))
+        theirs, look_up = self.publisher.theirs, self.spec.look_up
         pairings.check_timing(trainer, lambda k: None if k in theirs else look_up(k), "train")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Close an epoch that was stopped before its last batch."""
-        self._close_training(trainer, max(steps.logger_step(trainer) - 1, 0), is_over=False)
+        self._close_training(trainer, max(lightning.logger_step(trainer) - 1, 0), is_over=False)
         if self._is_starting and self._is_judged:
-            pairings.excuse_repeated_check(trainer, self.publisher.latest)
+            lightning.excuse_repeated_check(trainer, self.publisher.latest)
         self._is_judged = True
         AfterHook(pl_module, "on_train_epoch_end", lambda: self._training.write_epochs(trainer))
 
@@ -229,9 +222,7 @@ class MetricMonitor(LightCallback):
         stage = "test" if trainer.testing else "val"
         self._begin(trainer, stage)
         if stage in self.stages:
-            extra = [m for each in listeners(trainer) for m in each.extra_members(self, stage)]
-            level = self.intervals if stage == "test" else None
-            self._evaluation = Evaluation(trainer, self.gauge, stage, extra, level)
+            self._evaluation = Evaluation(trainer, self.spec, stage, self._training.ranks)
 
     def on_validation_batch_end(
         self,
@@ -245,14 +236,14 @@ class MetricMonitor(LightCallback):
         """Take in the batch."""
         if self._evaluation is not None:
             self._evaluation.take(outputs, batch, batch_idx, dataloader_idx)
-        self.gauge.reader.forget()
+        self._forget()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Publish the pass."""
         current, self._evaluation = self._evaluation, None
         if current is None:
             return
-        if not (results := current.close(trainer, self._ranks, current.stage in self.results)):
+        if not (results := current.close(trainer, current.stage in self.results)):
             return
         # In `fit` the publisher remembers; `validate` and `test` leave no trace on it.
         poster = self.publisher if trainer.state.fn == TrainerFn.FITTING else Publisher(self._shown)
@@ -262,7 +253,7 @@ class MetricMonitor(LightCallback):
 
         def finish() -> None:
             self._announce(trainer, results)
-            evaluation.write(trainer, poster, results, self.by_epoch)
+            evaluation.write(trainer, poster, results, self.spec.by_epoch)
 
         hook = "on_test_epoch_end" if current.stage == "test" else "on_validation_epoch_end"
         AfterHook(pl_module, hook, finish)
@@ -278,17 +269,16 @@ class MetricMonitor(LightCallback):
 
     def _announce(self, trainer: Trainer, results: list[Results]) -> None:
         for listener in listeners(trainer):
-            listener.on_results(trainer, self, results)
+            listener.on_results(trainer, self.spec, results)
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """Every rank's share of the training state. Lightning calls this on all ranks."""
-        if self._can_meet:
-            self._training.meters.collect(self._ranks)
+        """The training state of all ranks, on each of which Lightning calls this."""
+        can_meet = self._training.ranks.size == 1 or (self._can_meet and dist.is_initialized())
         return {
             "version": STATE_VERSION,
-            "training": self._training.state_dict(),
+            "training": self._training.state_dict(can_meet),
             "latest": dict(self.publisher.latest),
             "is_judged": self._is_judged,
         }
@@ -304,6 +294,23 @@ class MetricMonitor(LightCallback):
         self._is_judged = state_dict["is_judged"]
 
 
-def monitors_of(trainer: Trainer) -> list[MetricMonitor]:
-    """The trainer's monitors."""
-    return [each for each in callbacks_of(trainer) if isinstance(each, MetricMonitor)]
+def monitors_in(callbacks: Iterable[Any], asker: Callback | None = None) -> list[MetricMonitor]:
+    """The monitors among these callbacks; a `ValueError` if an `asker` has none to listen to."""
+    if not (found := [each for each in callbacks if isinstance(each, MetricMonitor)]) and asker:
+        raise ValueError(
+            f"{type(asker).__name__} needs a MetricMonitor among the callbacks. Add one."
+        )
+    return found
+
+
+def _ranks_of(trainer: Trainer) -> Ranks:
+    if trainer.world_size == 1:
+        return Ranks()
+    if not dist.is_initialized():
+        raise RuntimeError(
+            f"MetricMonitor combines ranks through torch.distributed, which "
+            f"{type(trainer.strategy).__name__} has not started. Use one device, or ddp."
+        )
+    return Ranks.of(
+        shard=(trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
+    )

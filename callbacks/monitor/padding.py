@@ -7,11 +7,10 @@ import copy
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, cast
 
 from lightning.fabric.utilities.data import sized_len
-from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
 
@@ -42,38 +41,13 @@ class UnpaddedBatches:
         return getattr(object.__getattribute__(self, "batches"), name)
 
 
-class Unpadding:
-    """Stands in for `Strategy.process_dataloader`, the last to see a loader before it is read."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer = trainer
-        self.process: Callable[[Any], Any] = trainer.strategy.process_dataloader
-
-    def __call__(self, loader: Any) -> Any:
-        evaluating = self.trainer.evaluating or self.trainer.sanity_checking
-        sampler = _padded_sampler(loader) if evaluating else None
-        if (
-            sampler
-            and loader.batch_sampler
-            and not isinstance(loader.batch_sampler, UnpaddedBatches)
-        ):
-            loader = copy.copy(loader)
-            vars(loader).update(
-                batch_sampler=UnpaddedBatches(loader.batch_sampler, sampler), _iterator=None
-            )
-        return self.process(loader)
-
-
-def start_unpadding(trainer: Trainer) -> None:
-    """Have the trainer's evaluation loaders leave out repeated rows."""
-    if trainer.world_size > 1 and not isinstance(trainer.strategy.process_dataloader, Unpadding):
-        vars(trainer.strategy)["process_dataloader"] = Unpadding(trainer)
-
-
-def stop_unpadding(trainer: Trainer) -> None:
-    """Leave the strategy as it was."""
-    if isinstance(trainer.strategy.process_dataloader, Unpadding):
-        del vars(trainer.strategy)["process_dataloader"]
+def unpadded(loader: Any) -> Any:
+    """The loader, or a copy of it that leaves out this rank's repeated row."""
+    sampler, batches = _padded_sampler(loader), getattr(loader, "batch_sampler", None)
+    if sampler and batches and not isinstance(batches, UnpaddedBatches):
+        loader = copy.copy(loader)
+        vars(loader).update(batch_sampler=UnpaddedBatches(batches, sampler), _iterator=None)
+    return loader
 
 
 def is_only_padding(loaders: Sequence[Any], batch_idx: int) -> bool:

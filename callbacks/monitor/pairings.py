@@ -1,27 +1,17 @@
-"""Refuses checkpointing, early stopping and schedules that would misread one of the monitor's keys.
+"""Refuses checkpointing, early stopping and schedules that would misread a monitor's key."""
 
-Lightning keeps when these callbacks act in private attributes; they are read only here.
-"""
-
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightmeter.callbacks.steps import logging_interval, model_checkpoints
+from lightmeter.callbacks.lightning import logging_interval, model_checkpoints, schedule_of
+from lightmeter.callbacks.monitor.spec import Meaning
 from lightmeter.metrics import Direction
 
 
-class Key(NamedTuple):
-    """What is known of a key before it has a value."""
-
-    stage: str
-    is_step: bool
-    direction: Direction | None
-
-
-def check_modes(trainer: Trainer, look_up: Callable[[str], Key | None]) -> None:
+def check_modes(trainer: Trainer, look_up: Callable[[str], Meaning | None]) -> None:
     """Raise if anything would look for the worst value of a key."""
     watchers: list[tuple[Any, str | None]] = [(each, each.monitor) for each in _watchers(trainer)]
     watchers += [
@@ -41,7 +31,7 @@ def check_modes(trainer: Trainer, look_up: Callable[[str], Key | None]) -> None:
             )
 
 
-def check_timing(trainer: Trainer, look_up: Callable[[str], Key | None], stage: str) -> None:
+def check_timing(trainer: Trainer, look_up: Callable[[str], Meaning | None], stage: str) -> None:
     """Raise if weights would be judged by a value of `stage` that was computed for older ones."""
     for watcher in _watchers(trainer):
         key = look_up(watcher.monitor) if watcher.monitor else None
@@ -57,27 +47,15 @@ def watched_keys(trainer: Trainer) -> list[str]:
     return [watcher.monitor for watcher in _watchers(trainer) if watcher.monitor]
 
 
-def excuse_repeated_check(trainer: Trainer, keys: Collection[str]) -> None:
-    """A resumed run may end its epoch a second time. That must cost no patience."""
-    for watcher in trainer.early_stopping_callbacks:
-        if watcher.monitor in keys and watcher._check_on_train_epoch_end:
-            watcher.wait_count -= 1
-
-
 def _watchers(trainer: Trainer) -> list[ModelCheckpoint | EarlyStopping]:
     return [*trainer.early_stopping_callbacks, *model_checkpoints(trainer)]
 
 
-def _cure_for_staleness(trainer: Trainer, watcher: Any, key: Key) -> str | None:
-    if watcher in trainer.early_stopping_callbacks:
-        option, at_epoch_end, epochs = (
-            "check_on_train_epoch_end",
-            watcher._check_on_train_epoch_end,
-            1,
-        )
-    else:
-        option, at_epoch_end = "save_on_train_epoch_end", watcher._save_on_train_epoch_end
-        steps, epochs = watcher._every_n_train_steps, watcher._every_n_epochs
+def _cure_for_staleness(trainer: Trainer, watcher: Any, key: Meaning) -> str | None:
+    at_epoch_end, epochs, steps, is_timed = schedule_of(watcher)
+    option = "check_on_train_epoch_end"
+    if watcher not in trainer.early_stopping_callbacks:
+        option = "save_on_train_epoch_end"
         if watcher.save_top_k in (0, -1):  # Nothing is ranked.
             return None
         if key.is_step:
@@ -87,7 +65,7 @@ def _cure_for_staleness(trainer: Trainer, watcher: Any, key: Key) -> str | None:
         cut_short = trainer.max_steps != -1 and watcher.save_top_k > 1  # The best is never beaten.
         if cut_short and key.stage == "val" and not steps and at_epoch_end is not False:
             return f"With max_steps, set {option}=False."
-        if steps or watcher._train_time_interval:
+        if steps or is_timed:
             return (
                 "Remove its every_n_train_steps or train_time_interval. To rank every N steps, "
                 "use Trainer(val_check_interval=N) and a validation key: it then saves after "

@@ -1,13 +1,12 @@
 """Hands values to Lightning's callbacks, progress bar and loggers, except the module's own keys."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 
@@ -32,17 +31,15 @@ class Publisher:
         return values
 
     def ours(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
-        """The values whose keys the module has not logged."""
-        self.notice(trainer, values)
-        return {key: value for key, value in values.items() if key not in self.theirs}
-
-    def notice(self, trainer: Trainer, keys: Collection[str]) -> None:
-        """Remember which of these keys hold a value that is not from here."""
-        read, logged = trainer.callback_metrics, trainer.logged_metrics
-        for key in keys:
+        """The values whose keys the module has not logged. It remembers those that it has."""
+        read, logged, found = trainer.callback_metrics, trainer.logged_metrics, {}
+        for key, value in values.items():
             if key in logged or (key in read and read[key] is not self._posted.get(key)):
                 self.theirs.add(key)
                 self.latest.pop(key, None)
+            elif key not in self.theirs:
+                found[key] = value
+        return found
 
 
 @lru_cache(maxsize=64)
@@ -60,40 +57,3 @@ def write(trainer: Trainer, values: dict[str, float], step: int) -> None:
     if values:
         for logger in trainer.loggers:
             logger.log_metrics(values, step)
-
-
-def log_as_result(module: LightningModule, values: Mapping[str, float]) -> None:
-    """Log through the module: `validate` and `test` return nothing else."""
-    for key, value in as_tensors(values).items():
-        # The values are global already. These two flags together start no collective, and spare
-        # the warning that one is missing.
-        module.log(key, value, batch_size=1, sync_dist=True, rank_zero_only=True)
-
-
-class AfterHook:
-    """Runs `action` once, after a hook of the module: callbacks go first, but it may log a key."""
-
-    def __init__(self, module: LightningModule, hook: str, action: Callable[[], None]) -> None:
-        self._module, self._hook, self._action = module, hook, action
-        self._replaced = vars(module).get(hook)
-        vars(module)[hook] = self
-
-    def __call__(self) -> None:
-        self._remove()
-        getattr(self._module, self._hook)()
-        self._action()
-
-    def _remove(self) -> None:
-        del vars(self._module)[self._hook]
-        if self._replaced is not None:
-            vars(self._module)[self._hook] = self._replaced
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module that is made in the meantime gets the plain hook."""
-        return getattr, (self._module, self._hook)
-
-    @classmethod
-    def cancel_all(cls, module: LightningModule) -> None:
-        """Take off those that an exception kept from running."""
-        while waiting := [each for each in vars(module).values() if isinstance(each, cls)]:
-            waiting[0]._remove()

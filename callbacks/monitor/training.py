@@ -2,15 +2,28 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightmeter.callbacks import steps
 from lightmeter.callbacks.monitor import keys, publisher
-from lightmeter.callbacks.monitor.gauge import Gauge
-from lightmeter.callbacks.monitor.meters import Ranks, TrainingMeters
 from lightmeter.callbacks.monitor.publisher import Publisher
+from lightmeter.callbacks.monitor.spec import TRAINING_BYTES, Spec
+from lightmeter.metrics import Snapshot
+from lightmeter.metrics.ranks import Ranks
+
+
+class Progress(NamedTuple):
+    """One rank's own rows, and how far it has come. A new one replaces it whole."""
+
+    live: Snapshot  # the latest batches, on their device
+    next_batch: int
+    is_due: bool  # whether the window is complete, and being logged
+    is_published: bool  # whether the epoch has had no batch since its values were
+    window: Snapshot  # on the host, the batches between the last logging point and `live`
+    epoch: Snapshot  # likewise, from the epoch's start
+    is_whole: bool  # whether `epoch` has missed no batch
+    unwritten: tuple[tuple[dict[str, float], int], ...]  # epoch values that the loggers lack
 
 
 class Training:
@@ -19,91 +32,107 @@ class Training:
     Any later, and callbacks that act after validation would read the epoch before.
     """
 
-    def __init__(self, gauge: Gauge, poster: Publisher, by_epoch: bool) -> None:
-        self.gauge = gauge
-        self.publisher = poster
-        self.by_epoch = by_epoch
-        self.ranks = Ranks()
-        self.meters = TrainingMeters(gauge.empty)
-        self.divisor: int | None = None  # of the loss, if the trainer's may have changed since
+    def __init__(self, spec: Spec, poster: Publisher) -> None:
+        self.spec, self.publisher, self.ranks = spec, poster, Ranks()
+        self.divisor = 1  # of the step's loss, for accumulation
+        self._now = Progress(spec.empty, 0, False, True, spec.empty, spec.empty, True, ())
         # Until an epoch has ended, it is not known which epoch keys the module logs itself.
         self._knows_their_keys = False
-        self._unwritten: list[tuple[dict[str, float], int]] = []
-        self._is_published = True
 
     def take(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self, module: LightningModule, outputs: Any, batch: Any, number: int, is_due: bool
     ) -> None:
-        """Take in a batch."""
-        meters, gauge = self.meters, self.gauge
-        meters.begin_batch(batch_idx, self.ranks)
-        self._is_published = False
-        skipped = outputs is None or (type(outputs) is dict and not outputs)
-        if skipped and (module.automatic_optimization or gauge.reader.paths_into_outputs):
-            return
-        step = gauge.read("train", outputs, batch)
-        divisor = self.divisor or trainer.accumulate_grad_batches
-        if divisor != 1 and module.automatic_optimization and step.loss is outputs["loss"]:
-            step.loss = step.loss * divisor  # Lightning has divided it for accumulation.
-        meters.live.update(step)
+        """Take in a batch. Its number is followed, since a resumed run may skip any epoch hook."""
+        now, spec = self._now, self.spec
+        if number != now.next_batch:
+            window = now.window.merge(now.live.to(None))
+            now = now._replace(
+                live=spec.empty, window=window, epoch=spec.empty, is_whole=not number
+            )
+        live, skipped = now.live, outputs is None or (type(outputs) is dict and not outputs)
+        if not (skipped and (module.automatic_optimization or spec.paths.into_outputs)):
+            step = spec.read("train", outputs, batch)
+            if self.divisor != 1 and module.automatic_optimization and step.loss is outputs["loss"]:
+                step.loss = step.loss * self.divisor
+            live = step.added_to(live)
+        self._now = Progress(live, number + 1, is_due, False, *now[4:])
 
-    def log_window(self, trainer: Trainer) -> None:
+    def log_window(self, trainer: Trainer, step: int) -> None:
         """Log the step values: those of the batches since the last such point."""
-        meters = self.meters
-        meters.collect(self.ranks)
-        values = keys.step_values(meters.window, self.gauge.prefix + "train/")
-        meters.window.reset()
-        publisher.write(trainer, self.publisher.post(trainer, values), steps.logger_step(trainer))
+        now, empty = self._now, self.spec.empty
+        news = now.live.to(None)
+        (window,) = self.ranks.merged([now.window.merge(news)])
+        self._now = Progress(
+            empty, now.next_batch, False, False, empty, now.epoch.merge(news), *now[6:]
+        )
+        values = keys.step_values(window, self.spec.prefix + "train/")
+        publisher.write(trainer, self.publisher.post(trainer, values), step)
 
     def close_epoch(self, trainer: Trainer, step: int, is_over: bool) -> keys.Results | None:
         """Publish the epoch, once. Unless it `is_over`, a resumed run may add to it."""
-        if self._is_published:
+        now, spec = self._now, self.spec
+        if now.is_published:
             return None
-        self._is_published = True
-        meters = self.meters
-        meters.collect(self.ranks)
-        epoch, is_whole = meters.epoch, meters.is_whole
-        if is_over:
-            meters.end_epoch()
-        if not is_whole:
+        news, stem, results = now.live.to(None), spec.prefix + "train/", None
+        now = now._replace(
+            live=spec.empty, window=now.window.merge(news), epoch=now.epoch.merge(news)
+        )
+        (epoch,) = self.ranks.merged([now.epoch])
+        if not now.is_whole:
             warnings.warn(
                 f"Epoch {trainer.current_epoch} has no training values: the checkpoint did not "
                 "hold the state of its earlier batches.",
                 stacklevel=1,
             )
-            return None
-        if epoch.is_empty:
-            if any(key.startswith(self.gauge.prefix + "train/") for key in self.publisher.latest):
-                return None  # Earlier batches had something, so these were merely skipped.
-            raise self.gauge.nothing_returned("train")
-        results = self.gauge.results(epoch, "train")
-        values = self.publisher.post(trainer, results.headlines) | results.breakdowns
-        if not self.by_epoch and not self.gauge.prefix:
-            publisher.write(
-                trainer, self.publisher.ours(trainer, {"epoch": trainer.current_epoch}), step
-            )
-        self._unwritten.append((values, trainer.current_epoch if self.by_epoch else step))
+        elif keys.has_values(epoch):
+            results = keys.epoch_results(epoch, "train", stem, spec.classes, {})
+            values = self.publisher.post(trainer, results.headlines) | results.breakdowns
+            at = trainer.current_epoch if spec.by_epoch else step
+            now = now._replace(unwritten=(*now.unwritten, (values, at)))
+            if not spec.by_epoch and not spec.prefix:
+                number = self.publisher.ours(trainer, {"epoch": trainer.current_epoch})
+                publisher.write(trainer, number, step)
+        elif not any(key.startswith(stem) for key in self.publisher.latest):
+            raise spec.paths.nothing_returned("train")  # Otherwise, batches were merely skipped.
+        if is_over:
+            now = now._replace(epoch=spec.empty, next_batch=0, is_whole=True)
+        self._now = now._replace(is_published=True)
         if self._knows_their_keys:
             self.write_epochs(trainer)
         return results
 
     def write_epochs(self, trainer: Trainer) -> None:
         """Give the loggers the epoch values that were held back."""
-        for values, step in self._unwritten:
+        for values, step in self._now.unwritten:
             publisher.write(trainer, self.publisher.ours(trainer, values), step)
             self._knows_their_keys = True
-        self._unwritten = []
+        self._now = self._now._replace(unwritten=())
 
-    def state_dict(self) -> dict[str, Any]:
-        """The state, as plain data."""
+    def state_dict(self, can_meet: bool) -> dict[str, Any]:
+        """All ranks' rows, as plain data. Nothing changes, so a signal handler may call this."""
+        now = self._now
+        window = epoch = self.spec.empty
+        is_whole = not now.next_batch
+        if can_meet:
+            news = now.live.to(None)
+            window = window if now.is_due else now.window.merge(news)
+            window, epoch = self.ranks.merged([window, now.epoch.merge(news)])
+            is_whole = now.is_whole and len({*self.ranks.gathered(now.next_batch)}) == 1
+        stored = {"window": window.bounded(TRAINING_BYTES / 2), "epoch": epoch}
         return {
-            **self.meters.state_dict(),
-            "unwritten": list(self._unwritten),
-            "is_published": self._is_published,
+            **{k: {"metrics": v.state_dict(), "loss": v.loss_sums} for k, v in stored.items()},
+            "next_batch": now.next_batch,
+            "is_whole": is_whole,
+            "unwritten": list(now.unwritten),
+            "is_published": now.is_published,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the state."""
-        self.meters.load_state_dict(state)
-        self._unwritten = list(state["unwritten"])
-        self._is_published = state["is_published"]
+        """Replace the state. The first rank takes the stored rows, so any number can resume."""
+        empty = self.spec.empty
+        stored = [empty.loaded(state[k]["metrics"], state[k]["loss"]) for k in ("window", "epoch")]
+        window, epoch = (empty if self.ranks.rank else each.to(None) for each in stored)
+        place = state["next_batch"], False, state["is_published"]
+        self._now = Progress(
+            empty, *place, window, epoch, state["is_whole"], (*state["unwritten"],)
+        )

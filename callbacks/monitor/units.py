@@ -9,11 +9,11 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightmeter import naming
-from lightmeter.callbacks.monitor.sources import NotFound, follow
-from lightmeter.callbacks.monitor.step_reader import Step
-from lightmeter.metrics import BinaryMetric, CategoricalMetric, arrays
-from lightmeter.metrics.core.head import Member
-from lightmeter.metrics.reading.shapes import trimmed
+from lightmeter.callbacks.monitor.paths import NotFound, follow
+from lightmeter.callbacks.monitor.steps import Step
+from lightmeter.metrics import BinaryMetric, CategoricalMetric
+from lightmeter.metrics.maths import as_tensor
+from lightmeter.metrics.snapshot import Member
 
 
 class Units:
@@ -23,7 +23,7 @@ class Units:
     """
 
     def __init__(self, mean: Any, scale: Any, members: Sequence[Member]) -> None:
-        heads = [*dict.fromkeys(member.route[0] for member in members if member.route)]
+        heads = [*dict.fromkeys(member.head[0] for member in members if member.head)]
         given = {"target_mean": mean, "target_scale": scale}
         for option, value in given.items():
             if value is not None and isinstance(value, Mapping) != bool(heads):
@@ -36,8 +36,8 @@ class Units:
             self._given = {head: (mean.get(head), scale.get(head)) for head in {*mean, *scale}}
         else:
             self._given = {None: (mean, scale)}
-        for route, _, metric in members:
-            is_scaled = (route[0] if route else None) in self._given
+        for own, _, metric in members:
+            is_scaled = (own[0] if own else None) in self._given
             if is_scaled and isinstance(metric, BinaryMetric | CategoricalMetric):
                 raise ValueError(
                     f"{metric.alias} scores labels, which have no target_mean or scale."
@@ -59,7 +59,7 @@ class Units:
                 except NotFound as error:
                     raise ValueError(f"Cannot find the targets' mean or scale: {error}") from None
             numbers = np.array(naming.as_list(default if value is None else value), dtype=float)
-            return arrays.as_tensor(numbers.ravel(), trainer.strategy.root_device)
+            return as_tensor(numbers.ravel(), trainer.strategy.root_device)
 
         self._found = {head: (find(m, 0), find(s, 1)) for head, (m, s) in self._given.items()}
 
@@ -79,11 +79,12 @@ class Units:
         if values is None or head not in self._found:
             return values
         mean, scale = self._found[head]
-        values = arrays.as_tensor(values, mean.device).detach()
-        shape = trimmed(values.shape)
-        if not {len(mean), len(scale)} <= {1, shape[-1] if len(shape) > 1 else 1}:
+        values = shaped = as_tensor(values, mean.device).detach()
+        while shaped.ndim > 1 and shaped.shape[-1] == 1:
+            shaped = shaped[..., 0]
+        if not {len(mean), len(scale)} <= {1, shaped.shape[-1] if shaped.ndim > 1 else 1}:
             raise ValueError(
                 f"There are {len(mean)} target means and {len(scale)} scales, for values of shape "
                 f"{tuple(values.shape)}. Give one of each, or one per column."
             )
-        return mean.addcmul(values.reshape(shape), scale)
+        return mean.addcmul(shaped, scale)

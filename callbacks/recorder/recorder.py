@@ -11,12 +11,11 @@ import yaml
 from lightning.pytorch import LightningModule, Trainer
 from omegaconf import OmegaConf
 
-from lightmeter.callbacks import steps
-from lightmeter.callbacks.base import LightCallback
+from lightmeter.callbacks import lightning
 from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.lightning import LightCallback, callbacks_of
 from lightmeter.callbacks.monitor.evaluation import named_loaders
-from lightmeter.callbacks.monitor.listener import callbacks_of
-from lightmeter.callbacks.monitor.monitor import monitors_of
+from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.recorder import hydra_job, provenance
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
@@ -50,7 +49,7 @@ class RunRecorder(LightCallback):
         name, job = "config", self.job
         if trainer.ckpt_path:  # The run may have a config already, which must stay.
             doing = "resumed" if trainer.training else "evaluated"
-            name = f"config-{doing}-at-step-{steps.logger_step(trainer)}"
+            name = f"config-{doing}-at-step-{lightning.logger_step(trainer)}"
         facts = provenance.code_version(job.folder) | provenance.environment(trainer)
         if job.overrides:
             facts["overrides"] = " ".join(job.overrides)
@@ -97,12 +96,12 @@ class RunRecorder(LightCallback):
         logger.log_hyperparams({key: params[key] for key in keys})
         stems = ["train", *_stems(trainer)]
         charts = {
-            monitor.gauge.prefix + name: [
+            monitor.spec.prefix + name: [
                 "Multiline",
-                [re.escape(f"{monitor.gauge.prefix}{stem}/{name}") + "$" for stem in stems],
+                [re.escape(f"{monitor.spec.prefix}{stem}/{name}") + "$" for stem in stems],
             ]
-            for monitor in monitors_of(trainer)
-            for name in monitor.gauge.names
+            for monitor in monitors_in(callbacks_of(trainer))
+            for name in monitor.spec.names
         }
         if charts:
             logger.experiment.add_custom_scalars({"train and val": charts})
@@ -133,7 +132,7 @@ def _stems(trainer: Trainer) -> list[str]:
 def _columns(trainer: Trainer) -> Iterator[str]:
     """The keys by which runs are compared: the best epoch's if they are kept, and the test's."""
     best = "best/" if any(isinstance(each, BestMetrics) for each in callbacks_of(trainer)) else ""
-    for monitor in monitors_of(trainer):
-        prefix, names = monitor.gauge.prefix, monitor.gauge.names
+    for monitor in monitors_in(callbacks_of(trainer)):
+        prefix, names = monitor.spec.prefix, monitor.spec.names
         yield from (f"{best}{prefix}{stem}/{name}" for stem in _stems(trainer) for name in names)
         yield from (f"{prefix}test/{name}" for name in names)

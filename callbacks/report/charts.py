@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from lightmeter import metrics as m
-from lightmeter.callbacks.report import probes, verdicts
-from lightmeter.callbacks.report import statistics as own
 from lightmeter.callbacks.report.findings import Chart, printable
-from lightmeter.callbacks.report.gathered import Gathered
+from lightmeter.callbacks.report.heads import HeadResults, chart_statistics, decisions
 from lightmeter.callbacks.report.tables import names_for
-from lightmeter.metrics import statistics as shared
-from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.maths import ratio
+from lightmeter.metrics import BinaryAUROC
+from lightmeter.metrics.maths import Array, ratio
+from lightmeter.metrics.statistics import Curve, KeptClassScores, State
 from lightmeter.metrics.statistics.sums import bin_of
 
 MAX_GRID = 20  # classes
@@ -24,40 +21,38 @@ _LONGEST_LABEL = 16
 _DIAGONAL = [[0.0, 0.0, 1.0, 1.0]]
 
 
-def charts(head: Gathered, classes: Sequence[str] | None) -> list[Chart]:
+def charts(
+    head: HeadResults, classes: Sequence[str] | None, from_logits: bool | None
+) -> list[Chart]:
     """A head's charts, the most telling first. NaN predictions would make them lie."""
     if not head.metrics or head.nans or not any(each.support for each in head.scores.values()):
         return []
-    first = head.metrics[0]
-    if isinstance(first, m.CategoricalMetric):
-        return list(_of_classes(head, classes))
-    if isinstance(first, m.BinaryMetric):
-        return list(_of_decisions(head, classes))
-    return list(_of_values(head))
+    statistics = chart_statistics(head.metrics, from_logits)
+    found = {use: each and head.summary(each) for use, each in statistics.items()}
+    bins = getattr(statistics.get("curve"), "bins", None)
+    found["rounding"] = f"Scores rounded to {bins:,} steps." if bins else ""
+    draw = {"binary": _of_decisions, "multiclass": _of_classes, "regression": _of_values}
+    return list(draw[head.metrics[0].kind](head, classes, found))
 
 
-def _of_decisions(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart]:
-    tasks, decisions = head.metrics[0].task_names, verdicts.decisions(head)
-    if decisions:
-        tp, fp, fn, tn = (count.sum() for count in head.summary(decisions[0]))
+def _of_decisions(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
+    tasks, cuts = head.metrics[0].task_names, [each.threshold for each in decisions(head.metrics)]
+    if cuts:
+        tp, fp, fn, tn = (count.sum() for count in found["counts"])
         names = classes if classes and len(classes) == 2 else ["negative", "positive"]
-        cut = decisions[0].threshold
-        note = f"At threshold {cut:.3g}." if isinstance(cut, float) else ""
+        note = f"At threshold {cuts[0]:.3g}." if isinstance(cuts[0], float) else ""
         yield _matrix(np.array([[tn, fp], [fn, tp]]), names, note + " All tasks." * bool(tasks))
-    for metric in head.metrics:
-        if (costs := head.summary(probes.threshold_costs(metric))) is not None:
-            cuts = [each.threshold for each in decisions if isinstance(each.threshold, float)]
-            yield _cost(costs, cuts, bool(tasks))
-            break
-    if statistic := head.statistic(probes.CURVES):
-        yield from _curves(head.summary(statistic), tasks, _rounding(statistic))
-    if bins := head.find(shared.Calibration):
-        yield _calibration(bins, ["Predicted probability", "Share positive"], "")
+    if found["costs"] is not None:
+        yield _cost(found["costs"], [cut for cut in cuts if isinstance(cut, float)], bool(tasks))
+    if found["curve"]:
+        yield from _curves(found["curve"], tasks, found["rounding"])
+    if found["calibration"]:
+        yield _calibration(found["calibration"], ["Predicted probability", "Share positive"], "")
 
 
-def _of_classes(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart]:
-    sample, pairs = head.find(own.ClassSample), head.find(probes.PAIRS)
-    names = names_for(classes, head.find(shared.ClassCounts).hits.shape[1])
+def _of_classes(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
+    sample, pairs = found["sample"], found["pairs"]
+    names = names_for(classes, found["counts"].tp.shape[1])
     weight, labels, sampled = sample["weight"], sample["labels"], _sampling(sample)
     if pairs is None:
         yield from _confused(labels * len(names) + sample["predicted"], weight, names, sampled)
@@ -68,14 +63,14 @@ def _of_classes(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart
         yield _matrix(pairs.sum(0), names, "")
     tasks = head.metrics[0].task_names
     lanes = [f"{task}: {name}" for task in tasks for name in names] if tasks else names
-    if statistic := head.statistic(probes.CURVES):
-        yield from _curves(head.summary(statistic), lanes, _rounding(statistic))
+    if found["curve"]:
+        yield from _curves(found["curve"], lanes, found["rounding"])
     elif "scores" in sample:
         kept = {"scores": sample["scores"], "labels": labels, "weight": weight}
-        curve = shared.KeptClassScores(head.metrics[0].reader).finish({"chunks": [kept]})
+        curve = KeptClassScores(head.metrics[0].reader).finish({"chunks": [kept]})
         yield from _curves(curve, lanes, sampled)
     axes = ["Confidence in the predicted class", "Share right"]
-    if bins := head.find(shared.Calibration):
+    if bins := found["calibration"]:
         yield _calibration(bins, axes, "")
     elif "confidence" in sample:
         index = bin_of(sample["confidence"], _BINS).ravel()
@@ -88,10 +83,9 @@ def _of_classes(head: Gathered, classes: Sequence[str] | None) -> Iterator[Chart
         yield _calibration(bins, axes, sampled)
 
 
-def _of_values(head: Gathered) -> Iterator[Chart]:
-    sample, tasks = head.find(own.ValueSample), head.metrics[0].task_names
+def _of_values(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
+    sample, moments, tasks = found["sample"], found["moments"], head.metrics[0].task_names
     squares = (sample["weight"] * (sample["inputs"] - sample["targets"]) ** 2).sum(0)
-    moments = head.find(shared.Moments)
     explained = -ratio(ratio(squares, sample["weight"].sum(0), np.nan), moments.yy / moments.weight)
     lanes, which = _weakest(explained, MAX_SCATTERS, "tasks")
     for lane in lanes:
@@ -126,8 +120,8 @@ def _confused(pair: Array, weight: Array, names: Sequence[Any], note: str) -> It
         yield chart
 
 
-def _curves(curve: shared.Curve, names: Sequence[Any], note: str) -> Iterator[Chart]:
-    lanes, which = _weakest(m.BinaryAUROC().area(curve), MAX_LINES, "by ROC area")
+def _curves(curve: Curve, names: Sequence[Any], note: str) -> Iterator[Chart]:
+    lanes, which = _weakest(BinaryAUROC().area(curve), MAX_LINES, "by ROC area")
     rocs, prs = [], []
     for lane in lanes:
         steps = (curve.step_tp > 0) & (True if curve.lane is None else curve.lane == lane)
@@ -149,7 +143,7 @@ def _curves(curve: shared.Curve, names: Sequence[Any], note: str) -> Iterator[Ch
     )
 
 
-def _calibration(bins: shared.State, axes: list[str], note: str) -> Chart:
+def _calibration(bins: State, axes: list[str], note: str) -> Chart:
     weight, confidence, true = (bins[name].sum(0) for name in ("weight", "confidence", "true"))
     filled = weight > 0
     data = [[confidence[filled] / weight[filled], true[filled] / weight[filled]]]
@@ -185,11 +179,7 @@ def _thinned(x: Array, y: Array) -> list[Array]:
     return [x[kept], y[kept]]
 
 
-def _rounding(statistic: Any) -> str:
-    return f"Scores rounded to {statistic.bins:,} steps." if hasattr(statistic, "bins") else ""
-
-
-def _sampling(sample: shared.State) -> str:
+def _sampling(sample: State) -> str:
     return (
         "" if sample["is_whole"] else f"A sample of {np.count_nonzero(sample['weight']):,} targets."
     )

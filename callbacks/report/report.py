@@ -5,26 +5,28 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import fsspec
+import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
 from lightmeter.callbacks.best import BestMetrics, is_improvement
+from lightmeter.callbacks.lightning import callbacks_of, logger_step
 from lightmeter.callbacks.monitor import choices
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.monitor.listener import Listener, callbacks_of, monitors_in
-from lightmeter.callbacks.monitor.monitor import MetricMonitor
-from lightmeter.callbacks.report import charts, probes, tables, trackers, verdicts
+from lightmeter.callbacks.monitor.listener import Listener
+from lightmeter.callbacks.monitor.monitor import monitors_in
+from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.callbacks.report import charts, tables, trackers, verdicts
 from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
-from lightmeter.callbacks.report.gathered import Gathered
-from lightmeter.callbacks.steps import logger_step
-from lightmeter.metrics import arrays
-from lightmeter.metrics.core.head import Member
+from lightmeter.callbacks.report.heads import HeadResults, requests
+from lightmeter.metrics.snapshot import Name
+from lightmeter.metrics.statistics import Statistic
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,7 @@ class MetricReport(Listener):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Forget what no longer describes the model."""
-        monitors_in(self, callbacks_of(trainer))  # It raises if there are none.
+        monitors_in(callbacks_of(trainer), self)  # It raises if there are none.
         self._call = TrainerFn(stage).value
         if self._call != _FIT:
             self._found.pop(self._call, None)
@@ -81,24 +83,21 @@ class MetricReport(Listener):
         else:
             self._start_afresh()
 
-    def extra_members(self, monitor: MetricMonitor, stage: str) -> Iterable[Member]:
-        """What the charts and the constant guess need, beyond the monitor's own statistics."""
-        heads = monitor.gauge.empty.metrics.plan.heads if stage in self.stages else []
-        return [member for head in heads for member in probes.probes(head, self.from_logits)]
+    def extra_statistics(self, spec: Spec, stage: str) -> Iterator[tuple[Name, Statistic]]:
+        """What the charts and the constant guess need."""
+        for head in spec.heads if stage in self.stages else ():
+            yield from ((head, each) for each in requests(spec.metrics_of(head), self.from_logits))
 
-    def on_results(
-        self, trainer: Trainer, monitor: MetricMonitor, results: Sequence[Results]
-    ) -> None:
+    def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Boil a pass down to plain data. Nothing is drawn yet."""
         if results[0].stage not in self.stages:
             return
-        is_wanted = self._call != _FIT or is_improvement(trainer, monitor, results)
-        if is_wanted and trainer.is_global_zero:
-            by_monitor = self._found.setdefault(self._call, {})
-            by_monitor.pop(monitor.gauge.prefix, None)
+        if (self._call != _FIT or is_improvement(trainer, results)) and trainer.is_global_zero:
+            found: list[Findings] = []
+            with _never_fatal(), np.errstate(all="ignore"):
+                found = [_findings(trainer, spec, each, self.from_logits) for each in results]
             self._svgs.pop(self._call, None)
-            with _never_fatal(), arrays.quietly():
-                by_monitor[monitor.gauge.prefix] = [_findings(trainer, monitor, r) for r in results]
+            self._found.setdefault(self._call, {})[spec.prefix] = found
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Draw and publish, now that no step is waiting."""
@@ -153,8 +152,8 @@ class MetricReport(Listener):
             self._name, self._found[_FIT] = state_dict["name"], json.loads(state_dict["best"])
 
 
-def _findings(trainer: Trainer, monitor: MetricMonitor, results: Results) -> Findings:
-    heads, stem = Gathered.of(results), results.stem
+def _findings(trainer: Trainer, spec: Spec, results: Results, from_logits: bool | None) -> Findings:
+    heads, stem = HeadResults.of(results), results.stem
     if trainer.state.fn != TrainerFn.FITTING:
         title = "Test" if results.stage == "test" else "Validation"
         name = trainer.ckpt_path and os.path.basename(trainer.ckpt_path)
@@ -172,17 +171,19 @@ def _findings(trainer: Trainer, monitor: MetricMonitor, results: Results) -> Fin
         title=printable(title),
         about=printable(about),
         step=logger_step(trainer),
-        level=monitor.intervals,
+        level=spec.intervals,
         lines=verdicts.lines(results, heads),
-        heads=[_of_head(head, monitor.gauge.classes.get(head.route)) for head in heads],
+        heads=[_of_head(head, spec.classes.get(head.name), from_logits) for head in heads],
     )
 
 
-def _of_head(head: Gathered, classes: Sequence[str] | None) -> HeadFindings:
+def _of_head(
+    head: HeadResults, classes: Sequence[str] | None, from_logits: bool | None
+) -> HeadFindings:
     return HeadFindings(
-        route=list(head.route),
+        route=list(head.name),
         notes=verdicts.notes(head),
-        charts=charts.charts(head, classes),
+        charts=charts.charts(head, classes, from_logits),
         tables=list(tables.tables(head, classes)),
     )
 

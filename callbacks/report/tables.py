@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from lightmeter.callbacks.report.findings import Table, printable
-from lightmeter.callbacks.report.gathered import Gathered
+from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.statistics import ClassCounts, Counts
 
 MAX_ROWS = 1000
 
 
-def tables(head: Gathered, classes: Sequence[str] | None) -> Iterator[Table]:
+def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
     """Whichever of the three the head has."""
-    if head.metrics and not head.nans and (totals := head.find(ClassCounts)) is not None:
+    has_classes = head.metrics and head.metrics[0].kind == "multiclass" and not head.nans
+    if has_classes and (totals := head.summary(ClassCounts(head.metrics[0].reader))):
         counts = Counts(*(count.sum(0) for count in totals.counts))
         columns = {
             "precision": outcomes.precision(counts, 0),

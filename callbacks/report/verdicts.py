@@ -3,25 +3,18 @@
 import math
 from typing import Literal
 
-from lightmeter import metrics as m
 from lightmeter.callbacks.monitor.keys import Results, worst_group
-from lightmeter.callbacks.report import probes
 from lightmeter.callbacks.report.findings import Line, count_text, printable, score_text
-from lightmeter.callbacks.report.gathered import Gathered
-from lightmeter.callbacks.report.guesses import Guess, best_guess
-from lightmeter.metrics.binary import DecisionMetric
-from lightmeter.metrics.probabilistic import CalibrationError
-from lightmeter.metrics.statistics import BinaryCounts
+from lightmeter.callbacks.report.heads import HeadResults, decisions
+from lightmeter.metrics import Direction, Score
 
-# Some constant is perfect at these on any data, so losing to it says nothing about a model.
-_UNBEATABLE = (m.BinaryRecall, m.SoftBinaryRecall, m.BinarySpecificity, CalibrationError)
 _ROUNDING = 1e-6
 
 
-def lines(results: Results, heads: list[Gathered]) -> list[Line]:
+def lines(results: Results, heads: list[HeadResults]) -> list[Line]:
     """A line for each headline value."""
     scored = {
-        "/".join([*head.route, name]): (score, best_guess(score.metric, head))
+        "/".join([*head.name, name]): (score, head.guess(score.metric))
         for head in heads
         for name, score in head.scores.items()
     }
@@ -34,9 +27,9 @@ def lines(results: Results, heads: list[Gathered]) -> list[Line]:
             value=value,
             support=score.support if score else None,
             interval=list(score.interval) if score and score.interval else None,
-            guess=guess.value if guess else None,
-            is_estimate=bool(guess and guess.is_estimate),
-            verdict=_verdict(score, guess) if score and guess else "",
+            guess=guess[0] if guess else None,
+            is_estimate=bool(guess and guess[1]),
+            verdict=_verdict(score, guess[0]) if score and guess else "",
             worst_group=_worst_group(score) if score else "",
         )
         found.append(line)
@@ -49,22 +42,12 @@ def warning(scored: list[Line]) -> str:
     return f"The model does no better than a constant guess at {', '.join(names)}." if names else ""
 
 
-def decisions(head: Gathered) -> list[BinaryCounts]:
-    """A binary head's counts at each of its thresholds."""
-    if not head.metrics or not isinstance(head.metrics[0], m.BinaryMetric):
-        return []
-    own = [each.statistic() for each in head.metrics if isinstance(each, DecisionMetric)]
-    if not own and probes.declared_logits(head.metrics) is not None:
-        own = [head.statistic(BinaryCounts)]
-    return list({each.threshold: each for each in own if isinstance(each, BinaryCounts)}.values())
-
-
-def notes(head: Gathered) -> list[str]:
+def notes(head: HeadResults) -> list[str]:
     """Sentences on a head's errors."""
     if head.nans:
         return [f"{count_text(head.nans)} predictions are NaN."]
     found = []
-    for statistic in decisions(head):
+    for statistic in filter(head.summary, decisions(head.metrics)):
         tp, fp, fn, _ = (float(count.sum()) for count in head.summary(statistic))
         cut = statistic.threshold
         at = "each task's threshold" if isinstance(cut, tuple) else f"threshold {cut:.3g}"
@@ -75,18 +58,18 @@ def notes(head: Gathered) -> list[str]:
     return found
 
 
-def _verdict(score: m.Score, guess: Guess) -> Literal["better", "no better", "unbeatable", ""]:
-    if isinstance(score.metric, _UNBEATABLE):
+def _verdict(score: Score, guess: float) -> Literal["better", "no better", "unbeatable", ""]:
+    if score.metric.is_unbeatable:  # Losing to it says nothing about a model.
         return "unbeatable"
     if math.isnan(score.value):
         return ""
-    if score.metric.direction is m.Direction.MAXIMIZE:
-        wins = score.value > guess.value + _ROUNDING * max(abs(guess.value), 1)
+    if score.metric.direction is Direction.MAXIMIZE:
+        wins = score.value > guess + _ROUNDING * max(abs(guess), 1)
     else:  # Errors have units, so they may rightly be tiny.
-        wins = score.value < guess.value - _ROUNDING * abs(guess.value)
+        wins = score.value < guess - _ROUNDING * abs(guess)
     return "better" if wins else "no better"
 
 
-def _worst_group(score: m.Score) -> str:
+def _worst_group(score: Score) -> str:
     name = worst_group(score)
     return "" if name is None else f"{printable(name)}: {score_text(score.by_group[name])}"

@@ -1,12 +1,10 @@
 """Metrics in money: what a model's decisions cost, to track and to train on.
 
-Importing this package adds the strategies to `MetricRegistry`. The ready-made metrics, such as
-`empc_score`, are attributes of it.
+The ready-made metrics, such as `empc_score`, are attributes of this package.
 """
 
 from lightmeter.metrics.cost import named, prebuilt
 from lightmeter.metrics.cost.base import BaseMetric
-from lightmeter.metrics.cost.cuts import Cut
 from lightmeter.metrics.cost.functions import (
     classification_threshold,
     cost_loss,
@@ -21,6 +19,7 @@ from lightmeter.metrics.cost.strategies.base import Strategy
 from lightmeter.metrics.cost.strategies.empirical import AUEPC, EmpiricalMaxProfit, EmpiricalMinCost
 from lightmeter.metrics.cost.strategies.expected import Cost, DecisionCost, LogCost, Profit, Savings
 from lightmeter.metrics.cost.strategies.max_profit import MaxProfit, MinCost
+from lightmeter.metrics.statistics.cuts import Cut
 
 __all__ = [
     "AUEPC",
@@ -53,7 +52,7 @@ named.register_strategies()
 def __getattr__(name: str) -> BaseMetric:
     if name not in prebuilt.RECIPES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return prebuilt.prebuilt(name)
+    return prebuilt.own_copy(name)
 
 
 def __dir__() -> list[str]:

@@ -9,21 +9,19 @@ from torch import Tensor
 from typing_extensions import Self
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.core.cell_metric import MetricLoss
-from lightmeter.metrics.core.head import States, Summaries
-from lightmeter.metrics.cost.cuts import Cuts, cuts_of_cells
+from lightmeter.metrics.cell_metric import MetricLoss
 from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.strategies.base import Strategy
-from lightmeter.metrics.maths import defined_where
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.reading.shapes import Layout
-from lightmeter.metrics.statistics import Statistic
-from lightmeter.metrics.streaming.scores import warn_of_signed_labels
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.engine.shapes import Layout
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import Array, where
+from lightmeter.metrics.snapshot import Snapshot
+from lightmeter.metrics.statistics import Census, Statistic
+from lightmeter.metrics.statistics.cuts import Cuts, cuts_of_cells
 
 READING_OPTIONS = tuple(naming.option_names(BinaryMetric) or ())
 
@@ -116,11 +114,11 @@ class BaseMetric(BinaryMetric):
         if isinstance(y_score, Tensor) and not y_score.is_cpu and validate:
             return super().__call__(y_score, y_true, sample_weight=sample_weight, **parameters)
         parameters["sample_weight"] = sample_weight
-        metric, _, states = self._gather(y_true, y_score, validate, parameters)
+        metric, _, snapshot = self._gather(y_true, y_score, validate, parameters)
         if isinstance(y_score, Tensor):
-            return metric.plan.compute([states])
+            return snapshot.compute(checks=False)
         with arrays.quietly():
-            return float(metric.evaluate(*metric._summaries(states)))
+            return float(metric.evaluate(*snapshot.summaries(()))[0])
 
     score = __call__
 
@@ -128,9 +126,9 @@ class BaseMetric(BinaryMetric):
         self, y_true: Any, y_score: Any, *, validate: bool = True, **parameters: Any
     ) -> Any:
         """The share of rows that is best acted on: a float, or with `tasks` an array by task."""
-        metric, batch, states = self._gather(y_true, y_score, validate, parameters)
+        metric, batch, snapshot = self._gather(y_true, y_score, validate, parameters)
         with arrays.quietly():
-            return self._per_task(metric._rates(metric._cells(batch), states))
+            return self._per_task(metric._rates(metric._cells(batch), snapshot))
 
     def optimal_threshold(
         self, y_true: Any, y_score: Any, *, validate: bool = True, **parameters: Any
@@ -139,13 +137,13 @@ class BaseMetric(BinaryMetric):
 
         It is an array, of the labels' shape, where it follows from costs that are given per row.
         """
-        metric, batch, states = self._gather(y_true, y_score, validate, parameters)
+        metric, batch, snapshot = self._gather(y_true, y_score, validate, parameters)
         with arrays.quietly():
             cells = metric._cells(batch)
             if (fixed := metric._threshold_of_costs(cells)) is not None:
                 fixed = arrays.to_host(fixed)
                 return fixed if isinstance(fixed, float) else fixed.reshape(cells.layout.shape)
-            lanes = zip(cuts_of_cells(cells), metric._rates(cells, states), strict=True)
+            lanes = zip(cuts_of_cells(cells), metric._rates(cells, snapshot), strict=True)
             found = [self.reported(cuts).threshold_at(rate) for cuts, rate in lanes]
             return self._per_task(np.array(found))
 
@@ -157,42 +155,40 @@ class BaseMetric(BinaryMetric):
         """A module to train on, called as `loss(logits, targets, **parameters)`."""
         return MetricLoss(self.rebuilt(strategy=lambda own: own.for_training(), from_logits=True))
 
+    def guess_statistics(self) -> Sequence[Statistic]:
+        return ()
+
     def _threshold_of_costs(self, cells: Cells) -> Any:
         return None
 
     def _gather(
         self, y_true: Any, y_score: Any, validate: bool, keywords: Mapping[str, Any]
-    ) -> tuple[Self, Batch, States]:
-        """The metric that read the rows, which lacks constraints unless `validate`; and states."""
-        extras = {name: _single(value) for name, value in keywords.items() if value is not None}
-        self.plan.warn_of_unused(extras)
+    ) -> tuple[Self, Batch, Snapshot]:
+        """The metric that read the rows, which lacks constraints unless `validate`; and them."""
+        extras = {name: _single(value) for name, value in keywords.items()}
+        extras = self._empty.plan.given(None, None, None, None, extras)
         metric = self if validate else self.rebuilt(Parameters.unconstrained)
-        (head,) = metric.plan.heads
         if np.ndim(y_true) == 1 and np.shape(y_score) == (len(y_true), 2):
             raise ValueError(
                 "y_score has a column per class. Pass the positive one: y_score[:, 1]."
             )
-        batch = Batch(y_score, y_true, extras)
-        states = head.summarise(batch)
+        snapshot = metric._empty.of_batch(y_score, y_true, extras)[0]
         if validate:
-            if wrong := states[head.needs[0][0]].get("bad_binary_labels"):
+            if wrong := snapshot.summary((), Census(metric.reader)).get("bad_binary_labels"):
                 raise ValueError(_about_labels(int(wrong), arrays.as_tensor(y_score)))
-            head.raise_faults(states)
-            warn_of_signed_labels(head, states)
-        return metric, batch, states
-
-    def _summaries(self, states: States) -> list[Any]:
-        (head,) = self.plan.heads
-        return Summaries(head, states)(head.needs[0]) or []
+            snapshot.check()
+            snapshot.warn_of_signed_labels()
+        return metric, Batch(y_score, y_true, extras), snapshot
 
     def _cells(self, batch: Batch) -> Cells:
-        return self.reader.read(batch.as_tensors(self.plan.heads[0].keywords))
+        batch = batch.as_tensors(self._empty.keywords or ())
+        return self.reader.read(batch, self.reader.layout(batch))
 
-    def _rates(self, cells: Cells, states: States) -> Array:
-        census, *summaries = self._summaries(states)
+    def _rates(self, cells: Cells, snapshot: Snapshot) -> Array:
+        census, *summaries = snapshot.summaries(())
         defined = (census["support"] > 0) & (census.get("nans", 0) == 0)
-        rates = arrays.with_lanes(self.rate(cells, *summaries))
-        return arrays.to_host(defined_where(defined, rates))
+        rates = self.rate(cells, *summaries)
+        return arrays.to_host(where(defined, rates))
 
     def _per_task(self, lanes: Array) -> Any:
         return lanes if self.task_names else float(lanes[0])

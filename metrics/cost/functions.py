@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.base import BaseMetric
-from lightmeter.metrics.cost.cuts import Cut, Cuts
 from lightmeter.metrics.cost.prebuilt import prebuilt
 from lightmeter.metrics.cost.strategies.empirical import Rankings
-from lightmeter.metrics.streaming.running import Running
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import Array
+from lightmeter.metrics.running import Running
+from lightmeter.metrics.statistics.cuts import Cut, Cuts
 
 
 def classification_threshold(y_true: Any, y_score: Any, rate: float) -> float:
@@ -70,7 +70,9 @@ def least_cost_cuts(running: Running, *path: str) -> list[Cut]:
     `path` holds the keys that lead to a member whose strategy is `EmpiricalMaxProfit`, its twin or
     `AUEPC`, which keep each row's own costs. Under `from_logits`, thresholds are probabilities.
     """
-    metric, summaries = running.summaries(*path)
+    (snapshot := running.snapshot().to(None)).check()
+    summaries = snapshot.summaries(path)
+    metric = next(each.metric for each in snapshot.plan.members if each.name == path)
     if not isinstance(metric, BaseMetric) or (
         summaries and not isinstance(summaries[-1], Rankings)
     ):

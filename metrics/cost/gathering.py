@@ -5,14 +5,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
+import numpy as np
+
 from lightmeter.metrics.cost.algebra.formula import Value, Values
 from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.pricing import Costs, Pricing
-from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.kernels import arrays, sums
+from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.statistics import State, Statistic
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.statistics.sums import bin_of
+
+COST_STEPS = 100
 
 
 def values_of(cells: Cells, parameters: Parameters) -> Values:
@@ -29,8 +35,7 @@ def total(cells: Cells, value: Value) -> Array:
 
 def count_unless(cells: Cells, holds: Any) -> Array:
     """How many valid cells fail a test that was answered for each of them, or once for all."""
-    everywhere = library(cells.targets).ones_like(cells.targets)
-    return arrays.count(cells.among_valid(everywhere & (holds == 0)))
+    return sums.count(cells.counted & (holds == 0))
 
 
 @dataclass(frozen=True)
@@ -102,4 +107,26 @@ class Priced(Statistic):
     def tally(self, cells: Cells) -> State:
         """The entry of the state that counts costs which are not finite."""
         costs = self.costs(cells)
-        return {"bad_costs": sum(arrays.count(~library(cost).isfinite(cost)) for cost in costs)}
+        return {"bad_costs": sum(sums.count(~library(cost).isfinite(cost)) for cost in costs)}
+
+
+@dataclass(frozen=True)
+class ThresholdCosts(Priced):
+    """Per lane, the mean cost of acting at or above each of some even thresholds from 0 to 1.
+
+    The first is the cost of acting on everybody, and the last that of acting on nobody.
+    """
+
+    from_logits: bool
+
+    def from_batch(self, cells: Cells) -> State:
+        costs, positive = self.costs(cells), arrays.real(cells.targets)
+        acted = positive * costs.tp + (1 - positive) * costs.fp
+        passed = positive * costs.fn + (1 - positive) * costs.tn
+        chance = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
+        extra = cells.histogram(bin_of(chance, COST_STEPS), COST_STEPS, acted - passed)
+        return {"extra": extra, "nobody": cells.sum(passed), "weight": cells.support}
+
+    def finish(self, state: State) -> Array:
+        above = np.pad(state["extra"], [(0, 0), (0, 1)])[:, ::-1].cumsum(1)[:, ::-1]
+        return ratio(state["nobody"][:, None] + above, state["weight"][:, None], np.nan)

@@ -58,7 +58,6 @@ class CostMatrix:
         self._aliases: dict[str, str] = {}
         self._defaults: dict[str, float] = {}
         self._constraints: list[Rule] = []
-        self.outlier_sensitive: list[str] = []
         for name, value in terms.items():
             for term in [] if value is None else naming.as_list(value):
                 getattr(self, f"add_{name}")(term)
@@ -102,11 +101,6 @@ class CostMatrix:
         self._constraints.append(constraint(subject, lower, upper, message))
         return self
 
-    def mark_outlier_sensitive(self, symbol: Any) -> Self:
-        """List a symbol in `outlier_sensitive`, for code that cleans data. No value changes."""
-        self.outlier_sensitive.append(str(symbol))
-        return self
-
     def compile(self) -> Pricing:
         """The matrix as it stands, checked and ready to evaluate."""
         costs = [plain(total) for total in self._totals.values()]
@@ -141,7 +135,6 @@ class CostMatrix:
         refuse_unknown("An alias", self._aliases.values(), symbols)
         known = symbols.union(aliases)
         refuse_unknown("A default", self._defaults, known)
-        refuse_unknown("An outlier mark", self.outlier_sensitive, known)
         for rule in self._constraints:
             refuse_unknown("A constraint", sorted(rule.names or ()), known)
         valid = [

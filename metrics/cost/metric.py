@@ -7,16 +7,18 @@ from typing import Any
 
 from typing_extensions import Self
 
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
-from lightmeter.metrics.cost.gathering import ParameterMeans
+from lightmeter.metrics.cost.gathering import ParameterMeans, Priced, ThresholdCosts
 from lightmeter.metrics.cost.matrix import CostMatrix
 from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.strategies import as_strategy
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.statistics import Statistic
+from lightmeter.metrics.cost.strategies.empirical import KeptGains
+from lightmeter.metrics.cost.strategies.expected import DecisionCost, MeanCost
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.maths import Array
+from lightmeter.metrics.statistics import Census, State, Statistic
 
 
 class CostMetric(BaseMetric):
@@ -45,11 +47,18 @@ class CostMetric(BaseMetric):
                 "A cost metric needs `matrix`: a CostMatrix, or a mapping such as "
                 f"{{'fp_cost': 1, 'fn_cost': 5}}. It was given {matrix!r}."
             )
-        self.matrix = CostMatrix(**matrix) if isinstance(matrix, Mapping) else copy.deepcopy(matrix)
-        self._pricing = self.matrix.compile()
+        self._matrix = (
+            CostMatrix(**matrix) if isinstance(matrix, Mapping) else copy.deepcopy(matrix)
+        )
+        self._pricing = self._matrix.compile()
         self._strategy = as_strategy(strategy)
         self.direction = self._strategy.direction
         super().__init__(self._strategy.name, **options)
+
+    @property
+    def matrix(self) -> CostMatrix:
+        """A copy of its matrix, to build another metric from."""
+        return copy.deepcopy(self._matrix)
 
     @property
     def strategy(self) -> Strategy:
@@ -90,6 +99,32 @@ class CostMetric(BaseMetric):
         twin.direction = twin._strategy.direction
         return twin
 
+    def gains(self) -> Statistic:
+        """The statistic of what acting on each row gains, from which a threshold is tuned."""
+        return KeptGains(self.reader, self._pricing)
+
+    def at_threshold(self, threshold: Any) -> Self:
+        """The cost of deciding at a threshold, under this matrix."""
+        return self.rebuilt(strategy=lambda _: DecisionCost(threshold))
+
+    def threshold_costs(self) -> Statistic | None:
+        """The statistic of its costs by threshold, if it prices rows and reads probabilities."""
+        is_declared = self.from_logits or self.takes_probabilities
+        if is_declared and any(isinstance(each, Priced) for each in self.statistics()):
+            return ThresholdCosts(self.reader, self._pricing, self.from_logits)
+        return None
+
+    def guess_statistics(self) -> Sequence[Statistic]:
+        means, first, *rest = self.statistics()
+        if not isinstance(first, MeanCost) or first.logarithmic:
+            return ()
+        costs = ThresholdCosts(self.reader, self._pricing, self.from_logits)
+        return Census(self.reader), means, costs, *rest
+
+    def guesses(self, census: State, means: Any, costs: Array, *rest: Any) -> list[Array]:  # type: ignore[override]
+        """Acting on everybody and on nobody, where the value is a formula of the mean cost."""
+        return [self.evaluate(census, means, costs[:, end], *rest, by_task=True) for end in (0, -1)]
+
     def _threshold_of_costs(self, cells: Cells) -> Any:
         return self._strategy.threshold(self._setting(self.reader), cells)
 
@@ -97,4 +132,4 @@ class CostMetric(BaseMetric):
         return Setting(self._pricing, reader, self.from_logits)
 
     def __repr__(self) -> str:
-        return f"CostMetric({self.matrix!r}, {self._strategy!r}{self._shown_options()})"
+        return f"CostMetric({self._matrix!r}, {self._strategy!r}{self._shown_options()})"

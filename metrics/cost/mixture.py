@@ -6,20 +6,19 @@ from typing import Any
 
 from typing_extensions import Self
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.binary import BinaryMetric
-from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.formula import Formula, Values
 from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
 from lightmeter.metrics.cost.gathering import ParameterMeans, count_unless, total, values_of
 from lightmeter.metrics.cost.parameters import Parameters, Rule, constraint, numbers, refuse_unknown
 from lightmeter.metrics.cost.strategies.base import Strategy
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.maths import Array, where
+from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.statistics import State, Statistic
-from lightmeter.metrics.storage.keys import Key
 
 _SLACK = 1e-6  # for weights that were typed with a few digits, or computed in float32
 _WEIGHT_RULE = "A mixture's weights must be 0 or more, and sum to 1"
@@ -157,7 +156,7 @@ class MixtureMetric(BaseMetric):
             rules = (*self._parameters.constraints, rule)
             self._parameters = replace(self._parameters, constraints=rules)
         self._passed = None
-        vars(self).pop("plan", None)
+        vars(self).pop("_empty", None)
         return self
 
     @property
@@ -238,10 +237,7 @@ def _as_weight(weight: Any) -> Rule:
 
 def _weighted(weights: Sequence[Array], values: Sequence[Array]) -> Array:
     """The weighted sum, to which a component of weight 0 adds nothing even if it is undefined."""
-    pairs = zip(weights, values, strict=True)
-    return sum(
-        w * (v if arrays.known_all(w != 0) else library(v).where(w != 0, v, 0)) for w, v in pairs
-    )
+    return sum(w * where(w != 0, v, 0) for w, v in zip(weights, values, strict=True))
 
 
 def _shared_options(metrics: Sequence[BaseMetric]) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from dataclasses import fields
 from typing import Any
 
-from lightmeter.metrics.core.registry import register
 from lightmeter.metrics.cost.base import READING_OPTIONS
 from lightmeter.metrics.cost.metric import CostMetric
 from lightmeter.metrics.cost.strategies import STRATEGIES
+from lightmeter.metrics.registry import register
 
 
 class NamedMetric(CostMetric):

@@ -10,7 +10,7 @@ import sympy
 from lightmeter import naming
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.formula import Formula, Value, Values
-from lightmeter.metrics.reading.batch import CELL_KEYWORDS
+from lightmeter.metrics.engine.batch import CELL_KEYWORDS
 
 _RESERVED = {*CELL_KEYWORDS, "groups", "baseline", "validate", "self"}
 _RESERVED |= {"inputs", "targets", "y_true", "y_score"}

@@ -1,5 +1,6 @@
 """Ready-made metrics for churn, lead generation and credit scoring. Each is built on first use."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -104,3 +105,10 @@ def prebuilt(name: str) -> BaseMetric:
     metric = RECIPES[name]()
     metric.__name__ = name
     return metric
+
+
+def own_copy(name: str) -> BaseMetric:
+    """A ready-made metric that its caller may constrain or rename, and so change no other's."""
+    twin = copy.copy(shared := prebuilt(name))
+    twin._empty = shared._empty  # Laying it out takes longer than a small call does.
+    return twin

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.algebra.formula import Value, Values
 from lightmeter.metrics.cost.algebra.terms import Term
 from lightmeter.metrics.cost.algebra.variables import RandomVariable
 from lightmeter.metrics.cost.parameters import Parameters
+from lightmeter.metrics.maths import Array
 
 
 class Costs(NamedTuple):

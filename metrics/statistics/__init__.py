@@ -1,6 +1,7 @@
 """Mergeable summaries of batches. A metric names one and applies a formula to it."""
 
-from lightmeter.metrics.statistics.base import State, Statistic
+from lightmeter.metrics.engine.statistic import Census, State, Statistic
+from lightmeter.metrics.kernels.curves import Curve
 from lightmeter.metrics.statistics.counts import (
     BinaryCounts,
     ClassCounts,
@@ -8,8 +9,8 @@ from lightmeter.metrics.statistics.counts import (
     Counts,
     PairCounts,
 )
-from lightmeter.metrics.statistics.curves import Curve
 from lightmeter.metrics.statistics.moments import CoMoments, Moments
+from lightmeter.metrics.statistics.samples import ClassSample, FewPairCounts, ValueSample
 from lightmeter.metrics.statistics.scores import (
     BinnedScores,
     Kept,
@@ -23,11 +24,14 @@ __all__ = [
     "BinaryCounts",
     "BinnedScores",
     "Calibration",
+    "Census",
     "ClassCounts",
+    "ClassSample",
     "ClassTotals",
     "CoMoments",
     "Counts",
     "Curve",
+    "FewPairCounts",
     "Kept",
     "KeptClassScores",
     "KeptPairs",
@@ -38,4 +42,5 @@ __all__ = [
     "PairCounts",
     "State",
     "Statistic",
+    "ValueSample",
 ]

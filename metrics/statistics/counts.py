@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.readers import ClassReader
+from lightmeter.metrics.engine.statistic import State, Statistic
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.arrays import Array, library
 from lightmeter.metrics.maths import sigmoid
-from lightmeter.metrics.reading.cells import Cells, ClassCells
-from lightmeter.metrics.reading.readers import ClassReader
-from lightmeter.metrics.statistics.base import State, Statistic
-from lightmeter.metrics.storage.keys import Key
 
 
 class Counts(NamedTuple):
@@ -67,16 +67,10 @@ class BinaryCounts(Statistic):
 class ClassTotals(NamedTuple):
     """Per lane and class, the outcomes against the rest: `Counts`, worked out only when read."""
 
-    hits: Array
+    tp: Array
     labelled: Array
     predicted: Array
     scored: Array  # present or predicted, and not ignored
-    classes: Array  # per lane, how many are scored
-
-    @property
-    def tp(self) -> Array:
-        """True positives."""
-        return self.hits
 
     @property
     def fp(self) -> Array:
@@ -114,7 +108,7 @@ class ClassCounts(Statistic):
     def stored_key(self) -> Key:
         return Key("class_counts")
 
-    def from_batch(self, cells: ClassCells) -> State:
+    def from_batch(self, cells: Cells) -> State:
         classes = cells.layout.classes
         outcome = cells.labels + (cells.inputs == cells.labels) * classes
         return {
@@ -132,9 +126,7 @@ class ClassCounts(Statistic):
             if 0 <= ignored < classes:
                 scored[:, ignored] = False
         predicted = library(hits).maximum(predicted, hits)  # Weights may have rounded it lower.
-        return ClassTotals(
-            hits, labelled, predicted, scored, arrays.row_sums(arrays.real(scored), scored)
-        )
+        return ClassTotals(hits, labelled, predicted, scored)
 
 
 @dataclass(frozen=True)
@@ -147,7 +139,7 @@ class PairCounts(Statistic):
     def stored_key(self) -> Key:
         return Key("confusion_matrix")
 
-    def from_batch(self, cells: ClassCells) -> State:
+    def from_batch(self, cells: Cells) -> State:
         classes = cells.layout.classes
         pairs = cells.histogram(cells.labels * classes + cells.inputs, classes * classes)
         return {"pairs": pairs.reshape(-1, classes, classes)}
@@ -188,7 +180,7 @@ def decide(scores: Array, threshold: float | tuple[float, ...], from_logits: boo
         return scores > _as_score(threshold, from_logits)
     if len(threshold) != scores.shape[1]:
         raise ValueError(f"There are {len(threshold)} thresholds for {scores.shape[1]} tasks.")
-    cuts = arrays.constant([_as_score(each, from_logits) for each in threshold], scores)
+    cuts = arrays.beside([_as_score(each, from_logits) for each in threshold], scores)
     return scores > arrays.cast(cuts, str(scores.dtype).removeprefix("torch."))
 
 

@@ -1,8 +1,7 @@
-"""Statistics of code that is not ours: plain functions, losses and torchmetrics objects."""
+"""Statistics of code that is not ours: plain functions and losses."""
 
-import copy
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.reading.batch import Batch
-from lightmeter.metrics.reading.shapes import trimmed
-from lightmeter.metrics.statistics.base import State, Statistic
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.shapes import trimmed
+from lightmeter.metrics.engine.statistic import State, Statistic
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import count_rows
 
 
 @dataclass(frozen=True)
@@ -117,109 +117,6 @@ class BatchMean(Foreign):
             if name != "rows"
         }
         return means.get("", means or float("nan"))
-
-
-class TorchMetricState(Foreign):
-    """The state of a torchmetrics object, whose own copy here is only a place to compute.
-
-    Each batch is treated as torchmetrics treats a rank: it starts from the defaults, and states
-    are combined by their declared reductions. So the object never starts a collective itself.
-    Where a state has none, or is a mean, the batches are kept and replayed instead.
-    """
-
-    def stored_key(self) -> Key:
-        return Key("torchmetrics", is_custom=True)
-
-    @cached_property
-    def parameters(self) -> Parameters:
-        return Parameters.of(self.subject.update)
-
-    @cached_property
-    def _metric(self) -> Any:
-        metric = copy.deepcopy(self.subject)
-        for part in metric.modules():
-            if hasattr(part, "_reductions"):
-                part.sync_on_compute = part._to_sync = part.compute_with_cache = False
-                part._update_count = 1  # It warns when computed before an update of its own.
-        return metric
-
-    @cached_property
-    def _slots(self) -> dict[str, tuple[Any, str]]:
-        return {
-            f"{path}.{name}": (part, name)
-            for path, part in self._metric.named_modules()
-            for name in getattr(part, "_reductions", ())
-        }
-
-    def _reduction(self, key: str) -> str | None:
-        part, name = self._slots[key]
-        if isinstance(part._defaults[name], list):
-            return "list"
-        return getattr(part._reductions[name], "__name__", None)
-
-    def from_batch(self, batch: Batch) -> State:
-        arguments = self.arguments(batch)
-        if not count_rows(arguments[1]):
-            return {}
-        if {None, "dim_zero_mean"} & set(map(self._reduction, self._slots)):
-            shares: State = {"batches": [list(arguments)]}
-        else:
-            self._feed([arguments])
-            values = {key: getattr(part, name) for key, (part, name) in self._slots.items()}
-            shares = {k: v if isinstance(v, list) else [v] for k, v in values.items()}
-        return dict(
-            arrays.map_arrays(lambda a: arrays.as_array(arrays.as_tensor(a).clone()), shares)
-        )
-
-    @torch.no_grad()
-    def _feed(self, batches: Sequence[Sequence[Any]]) -> None:
-        """Update the metric from its defaults."""
-        metric, names, first = self._metric, self.parameters.names, batches[0][0]
-        if isinstance(first, Tensor) and first.device != metric.device:
-            metric.to(first.device)
-        for part, name in self._slots.values():
-            setattr(part, name, copy.deepcopy(part._defaults[name]))
-        for inputs, targets, keywords in batches:
-            if "real" in names:  # FID and its kin compare generated images with real ones.
-                metric.update(inputs, real=False)
-                metric.update(targets, real=True)
-            elif len(names) == 1 or names[1:] == ("weight",):
-                metric.update(inputs)
-            else:
-                metric.update(inputs, targets, **keywords)
-
-    def merge(self, first: State, second: State) -> State:
-        merged = super().merge(first, second)
-        for key in merged.keys() & self._slots.keys():
-            if self._reduction(key) in ("dim_zero_sum", "dim_zero_max", "dim_zero_min"):
-                merged[key] = [arrays.as_array(self._reduced(key, merged[key]))]
-        return merged
-
-    def _reduced(self, key: str, shares: list[Any]) -> Any:
-        part, name = self._slots[key]
-        return part._reductions[name](torch.stack([arrays.as_tensor(each) for each in shares]))
-
-    def finish(self, state: State) -> Any:
-        if not state:
-            return float("nan")
-        state = arrays.map_arrays(lambda a: arrays.as_tensor(a, self._metric.device), state)
-        if "batches" in state:
-            self._feed(state["batches"])
-        for key in state.keys() & self._slots.keys():
-            value = state[key]
-            if self._reduction(key) != "list":
-                value = value[0] if len(value) == 1 else self._reduced(key, value)
-            setattr(*self._slots[key], value)
-        return arrays.map_arrays(arrays.as_array, self._metric.compute())
-
-
-def count_rows(targets: Any) -> int:
-    """The length of the first axis; of the first entry for a mapping."""
-    if (shape := getattr(targets, "shape", None)) is not None:
-        return int(shape[0]) if shape else 1
-    return (
-        count_rows(next(iter(targets.values()))) if isinstance(targets, Mapping) else len(targets)
-    )
 
 
 def _starts_with(value: Any, mask: Tensor) -> bool:

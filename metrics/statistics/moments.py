@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.statistic import State, Statistic
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.arrays import Array, library
 from lightmeter.metrics.maths import clipped, ratio, sigmoid
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.statistics.base import State, Statistic
-from lightmeter.metrics.storage.keys import Key
 
 
 class CoMoments(NamedTuple):

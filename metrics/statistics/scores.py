@@ -1,27 +1,28 @@
 """Statistics for ranking: every score kept, or a histogram of them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
+from lightmeter.metrics.engine import head
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.engine.shapes import Layout
+from lightmeter.metrics.engine.statistic import State, Statistic
+from lightmeter.metrics.kernels import arrays, bins, curves, sums
+from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.curves import Curve, Scored
+from lightmeter.metrics.kernels.resampling import Resampler
 from lightmeter.metrics.maths import ratio, sigmoid
-from lightmeter.metrics.reading.cells import Cells, ClassCells
-from lightmeter.metrics.reading.readers import Reader
-from lightmeter.metrics.statistics import curves
-from lightmeter.metrics.statistics.base import State, Statistic
-from lightmeter.metrics.statistics.curves import Curve, Scored
-from lightmeter.metrics.statistics.resampling import Resampler
 from lightmeter.metrics.statistics.sums import bin_of
-from lightmeter.metrics.storage.keys import Key
 
-MAX_KEPT_SCORES = 1 << 27
 _CHUNK_SCORES = 1 << 16
+_BINNED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,22 @@ class Kept(Statistic):
             columns["weight"] = cells.weight * 1
         if cells.lane is not None:
             columns["lane"] = arrays.cast(cells.lane, "int32")
-        return {"chunks": [columns], "size": _within_cap(_size(columns))}
+        return {"chunks": [columns], "size": _size(columns)}
 
     def merge(self, first: State, second: State) -> State:
-        size = _within_cap(first["size"] + second["size"])
         chunks = first["chunks"] + second["chunks"]
         # Joining like sizes keeps the list short, and copies a row only a few times.
         while len(chunks) > 1 and _size(chunks[-2]) <= min(2 * _size(chunks[-1]), _CHUNK_SCORES):
             chunks[-2:] = [_join(chunks[-2:])]
-        return {"chunks": chunks, "size": size}
+        return {"chunks": chunks, "size": first["size"] + second["size"]}
+
+    def check_size(self, state: State) -> None:
+        if state["size"] > head.MAX_KEPT_SCORES:
+            raise ValueError(
+                f"More than {head.MAX_KEPT_SCORES:,} scores would be kept, for Spearman's "
+                "correlation, a cost metric of the best cut, a tuned threshold or a ranking metric "
+                "of your own. Measure that on fewer rows, or reset more often."
+            )
 
     def reweighted(self, state: State, weights: Array) -> State:
         kept, tasks = _join(state["chunks"]), self.reader.tasks or 1
@@ -69,19 +77,46 @@ class Kept(Statistic):
 
 
 class KeptCurve(Kept):
-    """Keeps what gives an exact `Curve`."""
+    """Keeps what gives an exact `Curve`. Once it is `rounded`, its state also has "bins"."""
 
     cellwise = True
 
     def scored(self, state: State) -> Scored:
-        """All that was kept, as scores of positives and negatives."""
+        """The chunks, as scores of positives and negatives."""
         raise NotImplementedError
 
+    def merge(self, first: State, second: State) -> State:
+        merged = super().merge(first, second)
+        binned = [state for state in (first, second) if "bins" in state]
+        if len(binned) == 2:
+            parts, size = [state["bins"] for state in binned], len(first["bins"]["lane"])
+            return first | merged | {"bins": bins.merged(parts, first["lanes"], size)}
+        return binned[0] | merged if binned else merged
+
+    def rounded(self, state: State, size: int) -> State:
+        for chunks in _batched(state["chunks"]):
+            cells = self.scored({"chunks": chunks})
+            shape = {"lanes": cells.lanes, "classes": cells.classes}
+            parts = [bins.of_cells(cells), *([state["bins"]] if "bins" in state else [])]
+            del cells
+            state = shape | {
+                "bins": bins.merged(parts, shape["lanes"], max(size, 2 * shape["lanes"]))
+            }
+        return state | {"chunks": [], "size": 0} if "bins" in state else state
+
+    def _all_scored(self, state: State) -> Scored:
+        if "bins" not in state:
+            return self.scored(state)
+        state = self.rounded(state, len(state["bins"]["lane"]))
+        return bins.as_cells(state["bins"], state["lanes"], state["classes"])
+
     def finish(self, state: State) -> Curve:
-        return curves.curve_of_cells(self.scored(state))
+        curve = curves.curve_of_cells(self._all_scored(state))
+        curve.is_rounded = "bins" in state
+        return curve
 
     def resampler(self, state: State) -> Callable[[Array], Curve]:
-        return Resampler(self.scored(state), self.reader.groups or 1)
+        return Resampler(self._all_scored(state), self.reader.groups or 1)
 
 
 @dataclass(frozen=True)
@@ -110,9 +145,13 @@ class KeptClassScores(KeptCurve):
     def stored_key(self) -> Key:
         return Key("class_scores", {"logits": self.softmax})
 
-    def columns(self, cells: ClassCells) -> dict[str, Array]:
+    def width(self, layout: Layout) -> int:
+        return layout.classes
+
+    def columns(self, cells: Cells) -> dict[str, Array]:
         dtype = torch.promote_types(cells.scores.dtype, torch.float32)
-        scores = arrays.as_array(cells.scores.to(dtype, copy=True))
+        own = cells.scores.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        scores = arrays.as_array(own)
         return {
             "scores": scores.reshape(-1, cells.tasks, cells.layout.classes),
             "labels": _marking_dropped(arrays.cast(cells.labels, "int32"), cells),
@@ -123,8 +162,7 @@ class KeptClassScores(KeptCurve):
         scores, labels, weight = kept["scores"], kept["labels"][..., None], kept.get("weight")
         rows, tasks, classes = scores.shape
         if self.softmax:
-            odds = _log_odds(arrays.as_tensor(arrays.real(scores)))
-            scores = odds.numpy() if arrays.is_on_host(scores) else odds
+            scores = arrays.beside(_log_odds(arrays.as_tensor(arrays.real(scores))), scores)
         each = arrays.arange(classes, scores)
         positive = labels == each
         if weight is not None:
@@ -149,12 +187,15 @@ class BinnedScores(Statistic):
     def stored_key(self) -> Key:
         return Key("binned_scores", {"bins": self.bins, "logits": self.from_logits})
 
+    def width(self, layout: Layout) -> int:
+        return layout.classes or 1
+
     def from_batch(self, cells: Cells) -> State:
-        if not isinstance(cells, ClassCells):
+        if not cells.layout.classes:
             scores = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
             index = bin_of(scores, self.bins) + cells.targets * self.bins
             return {"counts": cells.histogram(index, 2 * self.bins)}
-        wide = arrays.real(cells.scores)
+        wide = arrays.as_tensor(arrays.real(cells.scores)).reshape(-1, cells.layout.classes)
         scores = arrays.as_array(wide.softmax(-1) if self.from_logits else wide)
         scores = scores.T.reshape(cells.layout.classes, -1, cells.tasks)
         each = arrays.arange(cells.layout.classes, scores)[:, None, None]
@@ -193,14 +234,14 @@ class KeptPairs(Kept):
             run_weight = runs.sum(weight)
             above, total = curves.cumulative(run_weight, runs.lane, lanes)
             rank = above - (run_weight + total[runs.lane]) / 2
-            varies = arrays.sums_by_index(runs.lane, lanes, arrays.real(run_weight > 0)) > 1
+            varies = sums.sums_by_index(runs.lane, lanes, arrays.real(run_weight > 0)) > 1
             ranks = xp.empty_like(weight)
             ranks[runs.order] = ratio(rank * varies[runs.lane], total[runs.lane])[runs.run]
             return ranks
 
         x, y = centred_ranks(kept["scores"]), centred_ranks(targets)
         products = {"xx": x * x, "yy": y * y, "xy": x * y}
-        return {k: arrays.sums_by_index(lane, lanes, v * weight) for k, v in products.items()}
+        return {k: sums.sums_by_index(lane, lanes, v * weight) for k, v in products.items()}
 
 
 def _log_odds(logits: torch.Tensor) -> torch.Tensor:
@@ -222,13 +263,20 @@ def _size(chunk: dict[str, Array]) -> int:
     return torch.Size(chunk["scores"].shape).numel()
 
 
-def _within_cap(size: int) -> int:
-    if size > MAX_KEPT_SCORES:
-        raise ValueError(
-            f"An exact ranking metric would keep more than {MAX_KEPT_SCORES:,} scores. Give AUROC "
-            "and AUPRC `bins` (such as bins=4096) for constant memory, or reset more often."
-        )
-    return size
+def _batched(chunks: list[dict[str, Array]]) -> Iterator[list[dict[str, Array]]]:
+    """The chunks' rows, in lots that are few enough to be binned at once."""
+    lot: list[dict[str, Array]] = []
+    size = 0
+    for chunk in filter(_size, chunks):
+        for rows, *_ in arrays.blocks(
+            chunk["scores"].shape, max(_BINNED_AT_ONCE, _size(chunk) // len(chunk["scores"]))
+        ):
+            part = {name: column[rows] for name, column in chunk.items()}
+            if lot and size + _size(part) > _BINNED_AT_ONCE:
+                yield lot
+                lot, size = [], 0
+            lot, size = [*lot, part], size + _size(part)
+    yield from [lot] if lot else []
 
 
 def _join(chunks: list[dict[str, Array]]) -> dict[str, Array]:

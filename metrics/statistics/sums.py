@@ -4,12 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.maths import ratio
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.statistics.base import State, Statistic
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.statistic import State, Statistic
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import Array, clipped, ratio
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Mean(Statistic):
         return {"total": total, "weight": cells.support}
 
     def finish(self, state: State) -> Array:
-        return arrays.with_lanes(ratio(arrays.real(state["total"]), state["weight"]))
+        return ratio(arrays.real(state["total"]), state["weight"])
 
 
 class LabelMean(Mean):
@@ -83,4 +82,4 @@ class Calibration(Statistic):
 def bin_of(probability: Array, bins: int) -> Array:
     """Which of `bins` equal parts of [0, 1] each value is in. Anything else lands in range too."""
     index = arrays.cast(arrays.real(probability) * bins, "int64")
-    return index if arrays.known_within(index, 0, bins - 1) else index.clip(0, bins - 1)
+    return clipped(index, 0, bins - 1)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from lightmeter.metrics.core.head import Head
+from lightmeter.metrics.engine.head import Head
+from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.statistics import Calibration, Mean, Statistic
-from lightmeter.metrics.storage.keys import Key
 
 _OLD_NAME = re.compile(r"(?s)(\w+)\(reader=(None|\w+\((?:[^()]|\([^()]*\))*\))(?:, )?(.*)\)")
 _MEANS = {  # by function: the key's name, and that of its one option
@@ -68,9 +68,9 @@ def current_names(head: Head, old_names: Collection[str]) -> dict[str, str]:
 
 def _split(head: Head, old: str) -> tuple[str, tuple[str, ...]]:
     """The description in an old name, and the statistics of the member that it ends with."""
-    for member, needs, grouped in zip(head.members, head.needs, head.grouped_needs, strict=True):
-        if old.endswith(") " + (ending := f"of {'/'.join(member.path)}")):
-            return old.removesuffix(f" {ending}"), needs + grouped
+    for name, needs in head.needs.items():
+        if old.endswith(") " + (ending := f"of {'/'.join(name)}")):
+            return old.removesuffix(f" {ending}"), (*needs, *head.grouped_needs[name])
     return old, ()
 
 

@@ -202,7 +202,7 @@ def _read_attributes(subject: Any, usage: Usage) -> dict[str, Any]:
     states = found.get("_defaults", {})  # torchmetrics', whose values are no settings
     skipped = {*states, "update", "compute"}
     if any(_is_ours(kind) for kind in type(subject).__mro__):
-        skipped |= {"alias", "direction"}
+        skipped |= {"alias", "direction", "_empty"}
     parts = {name: found[name] for name in sorted(usage.read - skipped) if name in found}
     return parts | ({"states": sorted(states)} if states else {})
 

@@ -105,14 +105,14 @@ def test_a_loss_never_waits_and_has_the_gradient_of_the_cpu(gpu, deterministic, 
 
 @every_metric
 def test_intervals_never_wait_and_are_those_of_the_cpu(gpu, cls, monkeypatch):
-    monkeypatch.setattr("lightmeter.metrics.streaming.bootstrap.REPLICATES", 20)
+    monkeypatch.setattr("lightmeter.metrics.bootstrap.REPLICATES", 20)
     case, found = Case(cls, {}), []
     for device in ("cpu", gpu.device):
         bootstrap, batch = Bootstrap(case.metric()), on(device, case.batch(40))
         with gpu.never_waiting():
             bootstrap.update(**batch)
             bootstrap.update(**batch)
-            bootstrap.running.state_dict()
+            bootstrap.snapshot.reduced()
         found.append(bootstrap.intervals() or [])
     assert_same(*found)
 
@@ -160,6 +160,6 @@ def test_a_wrong_value_is_nan_or_an_error_and_no_device_assert(
         direct = metric(inputs, targets)
         running.update(inputs, targets)
     assert all(map(math.isnan, numbers(direct)))
-    for read in (running.compute, running.values):
+    for read in (running.compute, running.scores):
         with pytest.raises(ValueError, match=message):
             read()

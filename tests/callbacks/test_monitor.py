@@ -15,6 +15,7 @@ from torchmetrics.classification import MulticlassF1Score
 
 from lightmeter import metrics as m
 from lightmeter.callbacks import MetricMonitor
+from lightmeter.metrics.kernels import arrays
 from tests.callbacks.toys import Echo, loader, logged, monitor, rows, trainer, truth
 
 TRAIN, VAL = rows(50), rows(21, seed=1)
@@ -22,7 +23,7 @@ TRAIN, VAL = rows(50), rows(21, seed=1)
 
 @pytest.mark.parametrize("in_numpy", [True, False])
 def test_step_and_epoch_values_line_up_with_self_log(in_numpy, monkeypatch):
-    monkeypatch.setattr(m.arrays, "NUMPY_ON_CPU", in_numpy)
+    monkeypatch.setattr(arrays, "NUMPY_ON_CPU", in_numpy)
 
     def also_log(model, outputs, *_):
         model.log("mine" if model.training else "my_val", 1.0)
@@ -110,7 +111,7 @@ def test_heads_masks_groups_tasks_and_class_names():
 
 @pytest.mark.parametrize("in_numpy", [True, False])
 def test_the_loss_is_weighted_by_the_batch_size_that_the_step_returns(in_numpy, monkeypatch):
-    monkeypatch.setattr(m.arrays, "NUMPY_ON_CPU", in_numpy)
+    monkeypatch.setattr(arrays, "NUMPY_ON_CPU", in_numpy)
 
     def tokens(model, outputs, batch, batch_idx):
         loss, count = [(3.0, 1), (6.0, torch.tensor(3)), (math.nan, 0)][batch_idx]
@@ -277,7 +278,7 @@ def test_a_step_that_never_returns_anything_is_an_error_unless_left_out():
 
 @pytest.mark.parametrize("classes", [{"c": 2, "a": 0, "b": 1}, {2: "c", 0: "a", 1: "b"}, "a, b, c"])
 def test_class_names_follow_their_numbers(classes):
-    assert monitor(classes=classes).gauge.classes == {(): ("a", "b", "c")}
+    assert monitor(classes=classes).spec.classes == {(): ("a", "b", "c")}
 
 
 @pytest.mark.parametrize(

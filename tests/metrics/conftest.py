@@ -1,6 +1,6 @@
 import pytest
 
-from lightmeter.metrics import arrays
+from lightmeter.metrics.kernels import arrays
 
 
 @pytest.fixture(params=["numpy", "torch"])

@@ -26,10 +26,7 @@ def test_a_replicate_is_the_metric_under_its_weights(metric):
     )
     running = Running(metric, groups=5)
     running.update(x, y, groups=group, sample_weight=own)
-    (head,), (states,) = running.plan.heads, running.host_states()
-    (needs,) = head.grouped_needs
-    with np.errstate(all="ignore"):
-        got = metric.by_group(*(head.statistics[n].resampler(states[n])(weights) for n in needs))
+    got = running.snapshot().resampler(())(weights)[()]
     assert_same(got, [Running(metric)(x, y, sample_weight=own * row[group]) for row in weights])
 
 
@@ -42,12 +39,9 @@ def test_one_sort_serves_every_replicate_of_a_curve(labels, replicates):
     for metric in (m.BinaryAUROC(), m.BinaryAUPRC(), m.BinaryAUPRC(method="trapezoid")):
         running = Running(metric, groups=5)
         running.update(x, y, groups=group)
-        (head,), (states,) = running.plan.heads, running.host_states()
-        summaries = (
-            head.statistics[n].resampler(states[n])(weights) for n in head.grouped_needs[0]
-        )
+        got = running.snapshot().resampler(())(weights)[()]
         repeated = (np.repeat(np.arange(3000), row[group].astype(int)) for row in weights)
-        assert_same(metric.by_group(*summaries), [metric(x[rows], y[rows]) for rows in repeated])
+        assert_same(got, [metric(x[rows], y[rows]) for rows in repeated])
 
 
 def test_intervals_are_seeded_and_do_not_depend_on_the_batch_size(backend):

@@ -10,8 +10,9 @@ from torch import tensor
 
 from lightmeter import metrics as m
 from lightmeter import naming
-from lightmeter.metrics import MetricStack, Running, arrays
-from lightmeter.metrics.reading.argmax import best_class
+from lightmeter.metrics import MetricStack, Running
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.argmax import best_class
 from tests.metrics.oracles import BUILT_IN, answer, assert_same, build, sample
 
 
@@ -141,7 +142,7 @@ def test_a_wrong_shape_raises_at_once(metric, inputs, targets, message):
     running = Running(metric)
     with pytest.raises(ValueError, match=message):
         running.update(tensor(inputs), tensor(targets))
-    assert running.is_empty
+    assert running.snapshot().is_empty
 
 
 @pytest.mark.parametrize(

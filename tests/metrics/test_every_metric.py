@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from lightmeter import metrics as m
 from lightmeter import naming
-from lightmeter.metrics import Running, arrays
-from lightmeter.metrics.core import head
+from lightmeter.metrics import Running
+from lightmeter.metrics.engine import backlog
+from lightmeter.metrics.kernels import arrays, sums
 from tests.metrics.oracles import BUILT_IN, answer, assert_same, build, is_spectral, numbers, sample
 
 pytestmark = pytest.mark.parametrize("cls", BUILT_IN, ids=lambda cls: cls.__name__)
@@ -69,7 +70,7 @@ def test_any_split_merged_in_any_order_equals_one_call_and_the_oracle(cls, backe
 
 
 def test_a_large_batch_in_pieces_equals_the_oracle(cls, monkeypatch):
-    monkeypatch.setattr(head, "_CELLS_AT_ONCE", 50)
+    monkeypatch.setitem(backlog._BLOCK, True, 50)
     x, y = sample(cls, (333,))
     weight = np.arange(333) % 3
     got = build(cls)(x, y, sample_weight=weight)
@@ -79,8 +80,8 @@ def test_a_large_batch_in_pieces_equals_the_oracle(cls, monkeypatch):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("tasks", [None, 3])
 def test_the_shortcuts_for_large_arrays_equal_the_oracle(cls, monkeypatch, tasks, masked):
-    monkeypatch.setattr(arrays, "_LARGE", 100)
-    monkeypatch.setattr(arrays, "_DOT", 100)
+    monkeypatch.setattr(arrays, "LARGE", 100)
+    monkeypatch.setattr(sums, "BLAS_THREADS", 100)
     tasks = None if is_spectral(cls) else tasks
     shape = (4200, tasks) if tasks else (4200,)
     (x, y), weight, extras = sample(cls, shape), np.ones(shape), {}

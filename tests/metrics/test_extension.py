@@ -8,9 +8,10 @@ from torchmetrics.classification import BinaryAUROC, MulticlassAccuracy, Multicl
 from torchmetrics.wrappers import ClasswiseWrapper
 
 from lightmeter import metrics as m
-from lightmeter.metrics import MetricRegistry, MetricStack, Running, arrays, stack_of
-from lightmeter.metrics.core.registry import Registry
+from lightmeter.metrics import MetricRegistry, MetricStack, Running, stack_of
+from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.maths import ratio
+from lightmeter.metrics.registry import Registry
 from lightmeter.metrics.statistics import BinaryCounts, Mean
 from tests.metrics.oracles import assert_same
 

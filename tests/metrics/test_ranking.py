@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from torch import tensor
 
 from lightmeter import metrics as m
-from lightmeter.metrics import MetricStack, Running, arrays
-from lightmeter.metrics.statistics import curves, scores, sort_keys
+from lightmeter.metrics import MetricStack, Running
+from lightmeter.metrics.kernels import arrays, curves, sort_keys
 from tests.metrics.oracles import assert_same
 
 
@@ -86,16 +86,6 @@ def test_kept_scores_take_five_bytes_and_no_graph():
     del hidden
     assert saved() is None
     assert state_bytes(running) < 5 * 64_000 + 100
-
-
-def test_the_cap_on_kept_scores_names_bins(monkeypatch):
-    monkeypatch.setattr(scores, "MAX_KEPT_SCORES", 100)
-    running = Running(m.BinaryAUROC())
-    running(torch.rand(60), torch.arange(60) % 2)
-    before = running.average
-    with pytest.raises(ValueError, match="`bins`"):
-        running(torch.rand(60), torch.arange(60) % 2)
-    assert running.average == before
 
 
 def test_bins_give_constant_memory_and_the_stated_error(backend):

@@ -11,7 +11,6 @@ from torch import tensor
 
 from lightmeter import metrics as m
 from lightmeter.metrics import MetricStack, MultiHeadMetric, Running, TensorDict
-from lightmeter.metrics.streaming import backlog
 
 
 def test_importing_metrics_and_callbacks_stays_light():
@@ -28,21 +27,30 @@ print([n for n in ("mlflow", "matplotlib") if n in set(sys.modules) - before])
 
 def test_equal_statistics_are_shared_and_others_never():
     stack = MetricStack("accuracy", "f1", m.BinaryRecall(), strict=m.BinaryAccuracy(threshold=0.9))
-    kinds = [type(each).__name__ for each in stack.plan.heads[0].statistics.values()]
-    assert kinds.count("BinaryCounts") == 2
     running = Running(stack)
     running.update(tensor([0.95]), tensor([1]))  # Both thresholds agree on the first batch.
     running.update(tensor([0.7]), tensor([1]))
     assert (running.average["accuracy"], running.average["strict"]) == (1, 0.5)
+    assert sum("binary_counts" in key for key in running.state_dict()["heads"][""]) == 2
 
 
-def test_what_waits_stays_within_the_budget():
+def held_by(feed):
+    """The bytes that Python and NumPy hold after a call, and their peak."""
+    tracemalloc.start()
+    feed()
+    found = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return found
+
+
+def test_memory_does_not_grow_with_the_batches_or_their_shapes():
     running = Running(m.MSE())
-    for step in range(5000):
-        running.update(torch.ones(1 + step % 1500), torch.zeros(1 + step % 1500))
-        (accumulator,) = running._accumulators
-        assert accumulator._backlog.size <= backlog.CPU_BUDGET.waiting
-        assert len(accumulator._backlog.slots) <= 1024
+
+    def feed():
+        for step in range(5000):
+            running.update(torch.ones(1 + step % 1500), torch.zeros(1 + step % 1500))
+
+    assert held_by(feed)[1] < 10e6  # They hold 30 MB.
     assert running.average == 1
 
 
@@ -68,15 +76,15 @@ def test_wide_batches_wait_as_their_best_classes(backend, dtype, shape, axis):
     stack = MetricStack(m.CategoricalF1(class_dim=axis), m.CategoricalAccuracy(class_dim=axis))
     running, weight = Running(stack), torch.arange(len(scores))
     for _ in range(2):
-        running.update(scores, labels, sample_weight=weight)
-    assert 0 < running._accumulators[0]._backlog.size < scores.nbytes / 10
+        held, _ = held_by(lambda: running.update(scores, labels, sample_weight=weight))
+    assert held < scores.nbytes / 10
     torch.testing.assert_close(running.compute(), stack(scores, labels, sample_weight=weight))
     running.update(scores.index_fill(0, tensor([1]), math.nan), labels)
     assert running.compute().categorical_accuracy.isnan()
 
 
 @pytest.mark.parametrize("classes", [5, 4000])
-def test_sequences_of_any_length_share_one_queue(backend, classes):
+def test_sequences_of_any_length_are_scored_together(backend, classes):
     generator = torch.Generator().manual_seed(0)
     running, cells = Running(m.CategoricalF1()), []
     for length in range(10, 20):
@@ -84,7 +92,6 @@ def test_sequences_of_any_length_share_one_queue(backend, classes):
         labels = scores.argmax(-1) * torch.randint(2, (2, length), generator=generator)
         running.update(scores, labels)
         cells += zip(labels.ravel().tolist(), scores.argmax(-1).ravel().tolist(), strict=True)
-    assert len(running._accumulators[0]._backlog.waiting()) == 1
     assert running.average == pytest.approx(sk.f1_score(*zip(*cells, strict=True), average="macro"))
 
 
@@ -110,10 +117,7 @@ def test_a_moved_class_axis_survives_the_wait(axis, shape):
 @pytest.mark.parametrize("metric", [m.Perplexity(), m.CategoricalF1()], ids=repr)
 def test_a_large_batch_with_gaps_is_not_copied(metric):
     scores, labels = torch.rand(8, 257, 2000)[:, :-1], torch.zeros(8, 256, dtype=torch.long)
-    tracemalloc.start()
-    Running(metric).update(scores, labels)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak = held_by(lambda: Running(metric).update(scores, labels))
     assert peak < scores.nbytes / 1.9
 
 
@@ -212,7 +216,7 @@ def test_a_metric_added_since_the_state_was_saved_is_nan_until_reset():
 
 def test_state_from_a_later_release_and_other_metrics_are_refused():
     with pytest.raises(ValueError, match="Upgrade lightmeter"):
-        Running(m.MSE()).load_state_dict({"version": 4})
+        Running(m.MSE()).load_state_dict({"version": 5})
     with pytest.raises(ValueError, match="gather different things"):
         Running(m.MSE()).merge(Running(m.MAE()))
 

@@ -23,7 +23,7 @@ from pytest import approx
 from lightmeter import metrics as m
 from lightmeter.metrics import MetricStack, Running, UnmatchedStateWarning, cost
 from lightmeter.metrics.cost.algebra.formula import Formula
-from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.statistics import BinaryCounts, Mean, Statistic
 from lightmeter.metrics.storage import migration
 from tests.metrics.catalogue import MATRIX, REGISTERED, cases
@@ -214,7 +214,7 @@ def test_mixtures_with_other_weight_functions_do_not_merge():
     def weighted(factor):
         return Running(mixture(lambda values: values["p"] * factor))
 
-    assert weighted(1).merge(weighted(1)).is_empty
+    assert weighted(1).merge(weighted(1)).average == 0
     with pytest.raises(ValueError, match="differ in weight"):
         weighted(1).merge(weighted(2))
 
@@ -354,8 +354,9 @@ def test_a_state_without_its_head_or_its_groups_gets_a_message():
 def test_ours_declare_keys_and_unlike_statistics_have_unlike_ones():
     by_key = {}
     for case in (case for cls in REGISTERED for case in cases(cls)):
-        (head,) = Running(case.metric(), groups=2).plan.heads
-        assert not head.owners
+        state = Running(case.metric(), groups=2).state_dict()
+        assert state["settings"] == {"": {}}
+        (head,) = Running(case.metric(), groups=2).snapshot().plan.heads.values()
         for key, statistic in head.statistics.items():
             assert by_key.setdefault(key, statistic) == statistic
 

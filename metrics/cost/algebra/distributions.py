@@ -15,8 +15,8 @@ import sympy
 from scipy import special
 from torch import Tensor
 
-from lightmeter.metrics.arrays import Array, quietly
 from lightmeter.metrics.cost.algebra.formula import Value, apply
+from lightmeter.metrics.kernels.arrays import Array, quietly
 
 _TAIL = 1e-9  # Little beyond this share is seen by a numerical inverse.
 

@@ -11,9 +11,9 @@ import sympy
 import torch
 from torch import Tensor
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.algebra.parsing import Expression
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import Array
 
 Value: TypeAlias = Array  # or a float, which holds for every cell
 Values: TypeAlias = Mapping[str, Value]

@@ -9,11 +9,11 @@ import numpy as np
 import sympy
 from torch import Tensor
 
-from lightmeter.metrics import arrays
 from lightmeter.metrics.cost.algebra.distributions import CLOSED_FORMS
 from lightmeter.metrics.cost.algebra.formula import Formula, Value, Values
 from lightmeter.metrics.cost.algebra.parsing import Expression
 from lightmeter.metrics.cost.algebra.variables import Grid, RandomVariable
+from lightmeter.metrics.kernels import arrays
 
 _MAX_TERMS = 64
 _MAX_DEGREE = 12

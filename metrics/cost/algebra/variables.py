@@ -9,11 +9,11 @@ import numpy as np
 import sympy
 
 from lightmeter import naming
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.distributions import CLOSED_FORMS, Distribution, inverted
 from lightmeter.metrics.cost.algebra.formula import Formula, Values
 from lightmeter.metrics.cost.algebra.parsing import Expression
+from lightmeter.metrics.maths import Array
 
 _TANH_SINH_RANGE = 3.1  # Beyond it, a share rounds to 1.
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from lightmeter import naming
-from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.pricing import Pricing
-from lightmeter.metrics.reading.cells import Cells
-from lightmeter.metrics.reading.readers import Reader
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.maths import Array
+from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.statistics import Statistic
 
 

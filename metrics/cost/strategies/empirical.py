@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
 from lightmeter.metrics.cost.algebra.formula import Values
-from lightmeter.metrics.cost.cuts import ROUNDING, Cuts, by_lane
 from lightmeter.metrics.cost.gathering import Priced
 from lightmeter.metrics.cost.pricing import Pricing
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
-from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.arrays import Array, library
 from lightmeter.metrics.statistics import Kept, State, Statistic
-from lightmeter.metrics.storage.keys import Key
+from lightmeter.metrics.statistics.cuts import ROUNDING, Cuts, by_lane
 
 _MAX_POINTS = 1 << 22  # on a profit curve whose weights stand for more rows than that
 
@@ -72,7 +72,7 @@ class Empirical(Strategy):
         return (KeptGains(setting.reader, setting.pricing),)
 
     def value(self, pricing: Pricing, means: Values, rankings: Rankings) -> Array:
-        return arrays.constant(list(map(self.of_ranking, rankings.lanes)), rankings.like)
+        return arrays.beside(list(map(self.of_ranking, rankings.lanes)), rankings.like)
 
     def of_ranking(self, ranking: Ranking) -> float:
         """The value for one lane."""
@@ -86,7 +86,7 @@ class EmpiricalMaxProfit(Empirical):
         return ranking.cuts.best().gain
 
     def rate(self, setting: Setting, cells: Cells, means: Values, rankings: Rankings) -> Any:
-        return arrays.constant([lane.cuts.best().rate for lane in rankings.lanes], rankings.like)
+        return arrays.beside([lane.cuts.best().rate for lane in rankings.lanes], rankings.like)
 
 
 class EmpiricalMinCost(EmpiricalMaxProfit):

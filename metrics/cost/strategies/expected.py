@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array, library
-from lightmeter.metrics.core.metric import Direction
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.gathering import Priced, count_unless
 from lightmeter.metrics.cost.pricing import Costs, Pricing
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.arrays import Array, library
 from lightmeter.metrics.maths import ratio, sigmoid
-from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.statistics import State, Statistic
 from lightmeter.metrics.statistics.counts import decide, thresholds
-from lightmeter.metrics.storage.keys import Key
 
 BASELINES = ("zero_one", "zero", "one", "prior")
 _EPSILON = 2.0**-52
@@ -123,15 +123,14 @@ class BaselineCost(Priced):
                 "own": _charged(cells, costs, chance, 1 - chance),
                 "bad_baseline": wrong,
             }
-        ones = arrays.real(library(cells.targets).ones_like(cells.targets))
+        ones = arrays.real(cells.ones)
         zero, one = _charged(cells, costs, None, ones), _charged(cells, costs, ones, None)
         match naming.one_of("baseline", baseline, BASELINES):
             case "zero_one":
                 return state | {"zero": zero, "one": one}
             case "prior":
                 sums = (zero, one, cells.sum(cells.targets), cells.support)
-                prior = library(zero).stack(list(map(arrays.real, sums)), -1)
-                return state | {"prior": prior.reshape(-1, len(sums))}
+                return state | {"prior": library(zero).stack(list(map(arrays.real, sums)), -1)}
             case constant:
                 return state | {"own": one if constant == "one" else zero}
 

@@ -7,10 +7,10 @@ from itertools import pairwise
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
-from lightmeter.metrics.cost.cuts import ROUNDING
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import Array
 from lightmeter.metrics.statistics import Curve
+from lightmeter.metrics.statistics.cuts import ROUNDING
 
 _TINY = np.finfo(float).tiny
 
@@ -22,7 +22,7 @@ class Frontier:
         """From each class's running total."""
         wanted, unwanted = np.concatenate([[0.0], wanted]), np.concatenate([[0.0], unwanted])
         steps = wanted[1:] - wanted[:-1]
-        if not arrays.known_all(gaining := steps > 0):
+        if not (gaining := steps > 0).all():
             kept = np.concatenate([[True], gaining])
             wanted, unwanted, steps = wanted[kept], unwanted[kept], steps[gaining]
         corners, self.prices = np.zeros(1, int), steps  # The prices are per edge.
@@ -58,7 +58,7 @@ class Hull:
     def best(self, on_positive: Array, on_negative: Array) -> tuple[Array, Array]:
         """The true and false positives of the best cut, for each pair of gains from acting."""
         tp, fp = self.upper.best(on_positive, on_negative)
-        if not arrays.known_none(pays := on_negative > 0):
+        if (pays := on_negative > 0).any():
             lower_fp, lower_tp = self.lower.best(on_negative, on_positive)
             tp = np.where(pays, np.where(on_positive > 0, self.positives, lower_tp), tp)
             fp = np.where(pays, np.where(on_positive > 0, self.negatives, lower_fp), fp)

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from lightmeter import naming
-from lightmeter.metrics import arrays
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.algebra.variables import Grid
-from lightmeter.metrics.cost.cuts import Cuts, by_lane
 from lightmeter.metrics.cost.pricing import Pricing
 from lightmeter.metrics.cost.strategies import scenarios
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
 from lightmeter.metrics.cost.strategies.hull import Hull, hulls_of
 from lightmeter.metrics.cost.strategies.scenarios import Scenarios
-from lightmeter.metrics.maths import sigmoid
-from lightmeter.metrics.reading.cells import Cells
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.sums import sums_by_index
+from lightmeter.metrics.maths import Array, sigmoid
 from lightmeter.metrics.statistics import Curve, KeptScores, State, Statistic
+from lightmeter.metrics.statistics.cuts import Cuts, by_lane
 
 METHODS = ("auto", "quad", "quasi-monte-carlo", "monte-carlo")
 _MAX_EXPONENT = 24
@@ -63,20 +63,20 @@ class MaxProfit(Strategy):
 
     def value(self, pricing: Pricing, means: Values, curve: Curve) -> Array:
         lanes = self.scenarios(pricing, means, curve)
-        return arrays.constant([lane.profit if lane else math.nan for lane in lanes], curve.tp)
+        return arrays.beside([lane.profit if lane else math.nan for lane in lanes], curve.tp)
 
     def rate(self, setting: Setting, cells: Cells, means: Values, curve: Curve) -> Any:
         lanes = self.scenarios(setting.pricing, means, curve)
         rates = [(lane.probability * lane.rates).sum() if lane else math.nan for lane in lanes]
-        return arrays.constant(rates, curve.tp)
+        return arrays.beside(rates, curve.tp)
 
     def scenarios(
         self, pricing: Pricing, means: Values, curve: Curve
     ) -> Iterator[Scenarios | None]:
         """Each lane's scenarios; None where it has no rows, or a parameter is not finite."""
-        means = arrays.to_host(means) if isinstance(curve.tp, Tensor) else means
+        means = arrays.to_host(means)
         for lane, hull in enumerate(hulls_of(curve)):
-            values = {name: float(arrays.with_lanes(mean)[lane]) for name, mean in means.items()}
+            values = {name: float(mean[lane]) for name, mean in means.items()}
             is_defined = hull.weight > 0 and math.isfinite(sum(values.values()))
             yield self._of_lane(hull, pricing, values) if is_defined else None
 
@@ -143,8 +143,8 @@ class SoftMinCost(MinCost):
         slope = arrays.as_tensor(slopes.reshape(place.shape), kept.logits.device)
         chance = kept.logits.sigmoid()
         lane_of_cells = kept.lane.expand_as(chance)
-        moved = arrays.sums_by_index(lane_of_cells, len(lanes), slope * (chance - chance.detach()))
-        return moved + arrays.constant([lane.profit if lane else math.nan for lane in lanes], moved)
+        moved = sums_by_index(lane_of_cells, len(lanes), slope * (chance - chance.detach()))
+        return moved + arrays.beside([lane.profit if lane else math.nan for lane in lanes], moved)
 
     def _slopes(self, lane: Scenarios, weight: Array, logits: Array, positive: Array) -> Array:
         """The derivative of the soft profit by each row's probability."""

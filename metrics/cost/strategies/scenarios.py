@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial import polynomial
 
-from lightmeter.metrics.arrays import Array
 from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.algebra.variables import Grid
 from lightmeter.metrics.cost.pricing import Costs, Pricing
 from lightmeter.metrics.cost.strategies.hull import Hull
+from lightmeter.metrics.maths import Array
 
 
 class Scenarios(NamedTuple):

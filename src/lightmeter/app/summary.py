@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Trainer
 from rich import box
@@ -12,15 +13,14 @@ from rich.console import Console
 from rich.table import Table
 
 from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.monitor.choices import STAGES
-from lightmeter.callbacks.monitor.listener import callbacks_of
-from lightmeter.callbacks.monitor.monitor import MetricMonitor, monitors_of
+from lightmeter.callbacks.monitor.monitor import MetricMonitor, monitors_in
 from lightmeter.callbacks.report import verdicts
 from lightmeter.callbacks.report.findings import Line, guess_text, printable, score_text
-from lightmeter.callbacks.report.gathered import Gathered
+from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.callbacks.report.report import MetricReport
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
-from lightmeter.metrics import arrays
 
 WIDTH = 80
 _MARKS = {"no better": "! ", "unbeatable": "* "}
@@ -32,7 +32,7 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
     `fitted` is `callback_metrics` after `fit`: a test clears the module's own values from it.
     """
     callbacks = callbacks_of(trainer)
-    monitors = monitors_of(trainer)
+    monitors = monitors_in(callbacks)
     best = next((each for each in callbacks if isinstance(each, BestMetrics) and each.values), None)
     latest = [each for monitor in monitors for s in monitor.results.values() for each in s]
     values = {k: v for each in latest for k, v in each.headlines.items()}
@@ -42,18 +42,18 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
     ]
     lines: dict[str, Line] = {}
     notes = []
-    with arrays.quietly():
+    with np.errstate(all="ignore"):
         for results in judged:
-            heads, stem = Gathered.of(results), _stage_and_name(results.stem, monitors)[1]
+            heads, stem = HeadResults.of(results), _stage_and_name(results.stem, monitors)[1]
             for line in verdicts.lines(results, heads):
                 line["name"] = printable(stem) + line["name"]
                 lines[line["name"]] = line
             for head in heads:
-                place = printable(results.stem + "/".join(head.route)).removesuffix("/")
+                place = printable(results.stem + "/".join(head.name)).removesuffix("/")
                 notes += [f"{place}: {note}" for note in verdicts.notes(head)]
     console = Console(markup=False, highlight=False, emoji=False, width=WIDTH)
     if rows:
-        levels = {monitor.intervals for monitor in monitors if monitor.intervals}
+        levels = {monitor.spec.intervals for monitor in monitors if monitor.spec.intervals}
         console.print(_table(rows, lines, f"{100 * levels.pop():g}% " if len(levels) == 1 else ""))
         if best:
             epoch, key = int(best.values["best/epoch"]), printable(best.monitor)
@@ -91,7 +91,7 @@ def _rows(
 
 def _stage_and_name(key: str, monitors: Sequence[MetricMonitor]) -> tuple[str, str]:
     """A key's stage, if it has one, and the rest of it."""
-    for prefix in (*(monitor.gauge.prefix for monitor in monitors), ""):
+    for prefix in (*(monitor.spec.prefix for monitor in monitors), ""):
         stage, slash, name = key.removeprefix(prefix).partition("/")
         if key.startswith(prefix) and slash and stage in STAGES:
             return stage, prefix + name

@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 from sklearn.calibration import calibration_curve
 
-from lightmeter.callbacks import MetricMonitor, MetricReport
+from lightmeter.callbacks import MetricMonitor
 from tests.callbacks.report import support
 from tests.callbacks.report.support import charts, found, guesses, named
 
@@ -151,18 +151,3 @@ def test_a_plain_function_is_listed_without_a_guess():
     (line,) = found(monitor, preds=torch.ones(4), targets=torch.zeros(4))["lines"]
     assert named([line])["gap"]["value"] == 1
     assert line["guess"] is None
-
-
-@pytest.mark.parametrize("kind", ["binary", "multiclass", "regression", "cost"])
-def test_gathering_never_reads_the_device(kind):
-    options = LOGITS | ({"matrix": {"fp_cost": 1, "fn_cost": 5}} if kind == "cost" else {})
-    monitor = MetricMonitor(kind=kind, options=options)
-    extra = MetricReport(from_logits=True).extra_members(monitor, "test")
-    running, rows = monitor.gauge.meter(extra).metrics, 300_000  # too many to be put aside
-    preds = torch.empty((rows, 3) if kind == "multiclass" else rows, device="meta")
-    targets = torch.empty(rows, dtype=torch.long, device="meta")
-    for _ in range(2):
-        running.update(preds, targets, mask=targets > 0)
-    (states,) = running.state_dict()["heads"].values()
-    assert states.keys() == running.plan.heads[0].statistics.keys()
-    assert len(states) > len(monitor.gauge.meter().metrics.plan.heads[0].statistics)

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from lightmeter.metrics import BinaryAUROC, MetricStack, MultiHeadMetric, Running, cost, stack_of
 from lightmeter.metrics.cost import CostMetric, MixtureComponent, MixtureMetric
 from lightmeter.metrics.cost.strategies import STRATEGIES
-from lightmeter.metrics.statistics import KeptScores
 from tests.metrics.catalogue import MATRIX
 
 
@@ -64,7 +63,7 @@ def test_any_split_merged_in_any_order_equals_one_call(in_numpy, seed, size, pie
     data, random = rows(seed, size), np.random.default_rng(seed)
     data["groups"] = torch.from_numpy(random.integers(0, 2, size))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightmeter.metrics.arrays.NUMPY_ON_CPU", in_numpy)
+        patch.setattr("lightmeter.metrics.kernels.arrays.NUMPY_ON_CPU", in_numpy)
         total = Running(STACK, groups=["a", "b"])
         for part in np.array_split(random.permutation(size), min(pieces, size)):
             running = total.fresh()
@@ -127,8 +126,9 @@ def test_expected_costs_keep_constant_state():
 
 
 def test_max_profit_shares_the_ranking_metrics_sort():
-    (head,) = MetricStack(BinaryAUROC(), cost.empc_score, cost.empcs_score).plan.heads
-    assert sum(isinstance(statistic, KeptScores) for statistic in head.statistics.values()) == 1
+    running = Running(MetricStack(BinaryAUROC(), cost.empc_score, cost.empcs_score))
+    running.update([0.2], [1])
+    assert sum(key.startswith("scores(") for key in running.state_dict()["heads"][""]) == 1
 
 
 def test_a_checkpoint_is_continued_by_new_objects():
@@ -160,10 +160,14 @@ def test_stored_names_are_the_same_in_a_fresh_process_which_loads_sympy_late():
         "import sys, lightmeter.metrics as m\n"
         "assert not {'sympy', 'scipy'} & set(sys.modules)\n"
         "from lightmeter.metrics import cost\n"
-        "print(list(m.MetricStack(cost.empcs_score, cost.empb_score).plan.heads[0].statistics))"
+        "running = m.Running(m.MetricStack(cost.empcs_score, cost.empb_score))\n"
+        "running.update([0.2], [1], clv=[9])\n"
+        "print(list(running.state_dict()['heads']['']))"
     )
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
-    here = MetricStack(cost.empcs_score, cost.empb_score).plan.heads[0].statistics
+    running = Running(MetricStack(cost.empcs_score, cost.empb_score))
+    running.update([0.2], [1], clv=[9])
+    here = running.state_dict()["heads"][""]
     assert printed.decode().strip() == str(list(here))
 
 
@@ -173,7 +177,7 @@ def test_strategies_are_chosen_by_name():
         [{"Savings": {"baseline": "one"}}, "max-profit", "accuracy"], "binary", options
     )
     running = Running(pickle.loads(pickle.dumps(stack)))
-    assert {"clv", "value", "c", "baseline"} <= running.plan.keywords
+    assert {"clv", "value", "c", "baseline"} <= running.snapshot().keywords
     logits = torch.tensor([2.0, -1, 0.5, 9]).double()
     running.update(logits, torch.tensor([1, 0, 0, -100]), clv=30)
     y, s = [1, 0, 0], logits[:3].sigmoid().numpy()

@@ -1,0 +1,217 @@
+"""Every read of Lightning's internals, and every patch of it.
+
+`tests/callbacks/test_lightning.py` holds each to what it relies on.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import Tensor
+from typing_extensions import Self
+
+from lightmeter.naming import Spellchecked
+
+if TYPE_CHECKING:
+
+    class _TwinCallback: ...
+
+else:  # The Trainer of pytorch_lightning 2.5 takes only callbacks of its own class.
+    from pytorch_lightning import Callback as _TwinCallback
+
+_EVERY_STEP = (
+    *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
+    *("on_before_optimizer_step", "on_train_batch_end"),
+)
+
+
+class LightCallback(Spellchecked, Callback, _TwinCallback):
+    """A callback that costs a training step nothing for the hooks it has no use for.
+
+    Lightning wraps every hook that it calls in a profiler context, which costs more than most of
+    our hooks do, but it passes over one that is None.
+    """
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        callback = super().__new__(cls, *args, **options)
+        callback.skip_hooks(Callback, *_EVERY_STEP)
+        return callback
+
+    def skip_hooks(self, owner: type, *hooks: str) -> None:
+        """Have Lightning pass over these hooks, where they are still `owner`'s own."""
+        for hook in hooks:
+            if getattr(type(self), hook) is getattr(owner, hook):
+                vars(self)[hook] = None
+
+    def restore_hook(self, hook: str) -> None:
+        """Have Lightning call a hook again."""
+        vars(self).pop(hook, None)
+
+    def check_version(self, state: Mapping[str, Any], newest: int) -> None:
+        """Raise for state in a checkpoint that a later release wrote."""
+        if state["version"] > newest:
+            raise ValueError(
+                f"This checkpoint holds version {state['version']} of {type(self).__name__}'s "
+                f"state, but this lightmeter reads up to version {newest}. Upgrade lightmeter."
+            )
+
+
+# The trainer's callbacks
+
+
+def callbacks_of(trainer: Any) -> list[Callback]:
+    """The trainer's callbacks."""
+    return list(trainer.callbacks)
+
+
+def add_callback(trainer: Any, callback: Callback) -> None:
+    """Put a callback first, from another's `setup`."""
+    trainer.callbacks = [callback, *trainer.callbacks]  # Lightning is looping over the old list.
+    callback.setup(trainer, trainer.lightning_module, trainer.state.fn or "fit")
+
+
+def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
+    """The trainer's, known by an attribute: `pytorch_lightning` has a class of its own."""
+    callbacks: list[Any] = trainer.checkpoint_callbacks
+    return [callback for callback in callbacks if hasattr(callback, "save_top_k")]
+
+
+def default_checkpoint_dir(trainer: Trainer) -> str:
+    """Where a `ModelCheckpoint` without a `dirpath` would save, if the trainer has loggers."""
+    logger = trainer.loggers[0]
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return os.path.join(logger.save_dir or "", str(logger.name), version, "checkpoints")
+
+
+class Schedule(NamedTuple):
+    """When a `ModelCheckpoint` or an `EarlyStopping` acts."""
+
+    at_epoch_end: bool | None
+    epochs: int = 1
+    steps: int = 0
+    is_timed: bool = False
+
+
+def schedule_of(callback: Any) -> Schedule:
+    """Lightning keeps it in private attributes."""
+    if hasattr(callback, "patience"):
+        return Schedule(callback._check_on_train_epoch_end)
+    every = callback._every_n_epochs, callback._every_n_train_steps
+    return Schedule(callback._save_on_train_epoch_end, *every, bool(callback._train_time_interval))
+
+
+def excuse_repeated_check(trainer: Trainer, keys: Collection[str]) -> None:
+    """A resumed run may end its epoch a second time. That must cost `EarlyStopping` no patience."""
+    for callback in trainer.early_stopping_callbacks:
+        if callback.monitor in keys and schedule_of(callback).at_epoch_end:
+            callback.wait_count -= 1
+
+
+# The loops' progress
+
+
+def logger_step(trainer: Trainer) -> int:
+    """The step that Lightning would attach to a `self.log` value right now.
+
+    `global_step` will not do: it counts every optimiser's steps, and is one ahead at batch end.
+    """
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def logging_interval(trainer: Any) -> int:
+    """The steps between logging points; 0 if there are none."""
+    return 1 if trainer.fast_dev_run else int(trainer.log_every_n_steps)
+
+
+def position(trainer: Trainer) -> tuple[int, int, bool, bool]:
+    """A training batch's number and `logger_step`, whether it is logged, and whether it is last.
+
+    A step that takes several batches from an iterator counts as one.
+    """
+    loop = trainer.fit_loop
+    progress, step = loop.epoch_loop.batch_progress, loop.epoch_loop._batches_that_stepped
+    count, every = progress.current.ready, logging_interval(trainer)
+    is_last = progress.is_last_batch or count == loop.max_batches
+    is_due = every > 0 and not (step + 1) % every
+    is_logged = is_due and (is_last or not count % trainer.accumulate_grad_batches)
+    return count - 1, step, is_logged, is_last
+
+
+def moment(trainer: Trainer) -> tuple[int, int]:
+    """What tells one validation of a `fit` from the next."""
+    return trainer.current_epoch, trainer.fit_loop.total_batch_idx
+
+
+def set_position(trainer: Trainer, step: int, epoch: int) -> None:
+    """Lightning restores these for `fit` only, so a new Trainer would evaluate at step 0."""
+    trainer.fit_loop.epoch_progress.current.completed = epoch
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def restart_validation(trainer: Trainer) -> None:
+    """Make the next validation pass a whole one.
+
+    After a restart Lightning counts the batches of the interrupted pass as done, but reads the
+    loader from its start: it would score a few batches and call that the result.
+    """
+    trainer.fit_loop.epoch_loop.val_loop.batch_progress.reset_on_run()
+
+
+# Patches of the module and the strategy
+
+
+def log_as_result(module: LightningModule, values: Mapping[str, Tensor]) -> None:
+    """Log through the module: `validate` and `test` return nothing else."""
+    for key, value in values.items():
+        # The values are global already. These two flags together start no collective, and spare
+        # the warning that one is missing.
+        module.log(key, value, batch_size=1, sync_dist=True, rank_zero_only=True)
+
+
+class AfterHook:
+    """Runs `action` once, after a hook of the module: callbacks go first, but it may log a key."""
+
+    def __init__(self, module: LightningModule, hook: str, action: Callable[[], None]) -> None:
+        self._module, self._hook, self._action = module, hook, action
+        self._replaced = vars(module).get(hook)
+        vars(module)[hook] = self
+
+    def __call__(self) -> None:
+        self._remove()
+        getattr(self._module, self._hook)()
+        self._action()
+
+    def _remove(self) -> None:
+        del vars(self._module)[self._hook]
+        if self._replaced is not None:
+            vars(self._module)[self._hook] = self._replaced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module that is made in the meantime gets the plain hook."""
+        return getattr, (self._module, self._hook)
+
+    @classmethod
+    def cancel_all(cls, module: LightningModule) -> None:
+        """Take off those that an exception kept from running."""
+        while waiting := [each for each in vars(module).values() if isinstance(each, cls)]:
+            waiting[0]._remove()
+
+
+def wrap_evaluation_loaders(trainer: Trainer, wrap: Callable[[Any], Any] | None) -> None:
+    """Have evaluation read `wrap(loader)`; for None, leave the strategy as it was.
+
+    `Strategy.process_dataloader` is the last to see a loader before it is read.
+    """
+    patches = vars(trainer.strategy)
+    if getattr(patches.get("process_dataloader"), "func", None) is _process:
+        del patches["process_dataloader"]
+    if wrap is not None:
+        own = trainer.strategy.process_dataloader
+        patches["process_dataloader"] = functools.partial(_process, trainer, own, wrap)
+
+
+def _process(trainer: Trainer, process: Any, wrap: Any, loader: Any) -> Any:
+    return process(wrap(loader) if trainer.evaluating or trainer.sanity_checking else loader)

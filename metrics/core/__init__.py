@@ -1,1 +1,0 @@
-"""What a metric is, and how metrics combine."""

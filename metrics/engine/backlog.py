@@ -1,0 +1,136 @@
+"""Small batches, copied aside to be reduced many at a time.
+
+A small batch costs dispatch, not arithmetic: copying it is cheaper than any pass over it.
+"""
+
+import operator
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.engine.shapes import Layout
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels.argmax import best_class
+
+# These are by whether the batch is on the CPU.
+_LARGEST = {True: 1 << 18, False: 1 << 20}  # bytes of a batch that is copied
+_WAITING = {True: 1 << 21, False: 1 << 24}  # bytes of all of a head's copies
+_WIDE = {True: 64, False: 2}  # classes from which a larger batch waits as its best classes
+_BLOCK = {True: 1 << 19, False: 1 << 21}  # cells that are read at once
+_BYTES_PER_COPY = 256  # its Python object and allocation
+
+
+class Form:
+    """All that follows from a batch's shapes, dtypes and constants, decided once for all like it.
+
+    `readers` has the batch's layouts. It may be joined to others along its first `row_axes` axes.
+    Its statistics work on `width` numbers per cell, and may need no scores but the best.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        readers: dict[Layout, list[Reader]],
+        row_axes: int,
+        width: int,
+        reads_scores: bool,
+    ) -> None:
+        inputs, cells, layout = batch.inputs, batch.targets.numel(), next(iter(readers))
+        self.readers, self.classes = readers, max(each.classes for each in readers)
+        self.device = arrays.home(inputs.device)
+        # On the CPU, temporaries should stay in the cache, which classes would crowd.
+        self.block = max(_BLOCK[inputs.is_cpu] // max(width, 2 if self.classes else 1), 1)
+        self._names = [name for name, value in batch.extras.items() if isinstance(value, Tensor)]
+        self._constants = {k: v for k, v in batch.extras.items() if k not in self._names}
+        tensors = [inputs, batch.targets, *map(batch.extras.__getitem__, self._names)]
+        self._shapes = [(-1, *tensor.shape[row_axes:]) for tensor in tensors]
+        self._row_axes, self._scores = row_axes, inputs.new_empty(())
+        self.size, self.budget = 0, _WAITING[inputs.is_cpu]  # A size of 0 does not wait.
+        size = sum(tensor.nbytes + _BYTES_PER_COPY for tensor in tensors)
+        is_wide = size > _LARGEST[inputs.is_cpu] and inputs.numel() >= _WIDE[inputs.is_cpu] * cells
+        self._best_along = layout.class_axis if is_wide and not reads_scores else None
+        if self._best_along is not None:
+            size += 16 * cells - inputs.nbytes
+            best = inputs.new_empty(1, dtype=torch.promote_types(inputs.dtype, torch.float32))
+            tensors = [best, *tensors[1:], best.long()]
+        is_small = size <= _LARGEST[inputs.is_cpu] and all(tensor.numel() for tensor in tensors)
+        if row_axes and is_small and len(readers) == 1:
+            self.size = size
+        # Bytes are quicker to keep than a tensor is, but NumPy has no quick half precision.
+        self._dtypes = None
+        if not any(arrays.home(t.device) or t.dtype in arrays.HALF_PRECISION for t in tensors):
+            self._dtypes = [arrays.as_numpy(tensor.new_empty(0)).dtype for tensor in tensors]
+        kinds = [(tensor.dtype, tensor.device) for tensor in (inputs, *tensors)]
+        # Forms with equal keys differ only in how many rows they have.
+        self.key = repr(
+            (row_axes, self._best_along, self._shapes, kinds, batch.extras.keys(), self._constants)
+        )
+
+    def copy(self, batch: Batch) -> list[Any]:
+        """What waits of a batch, whose tensors the caller may go on to reuse."""
+        tensors, copies = [batch.inputs, batch.targets], []
+        if self._names:
+            tensors += map(batch.extras.__getitem__, self._names)
+        if self._best_along is not None:
+            best, index = map(arrays.as_tensor, best_class(batch.inputs, self._best_along))
+            if not self._dtypes:  # Those two are our own, and a copy would be a launch.
+                return [best, *(tensor.detach().clone() for tensor in tensors[1:]), index]
+            tensors = [best.to(torch.promote_types(best.dtype, torch.float32)), *tensors[1:], index]
+        for tensor in tensors:
+            copies.append(
+                tensor.numpy(force=True).tobytes() if self._dtypes else tensor.detach().clone()
+            )
+        return copies
+
+    def join(self, copies: list[list[Any]]) -> tuple[Batch, dict[Layout, list[Reader]]]:
+        """The copies of batches of this form's key as one batch, and its readers by layout."""
+        ((layout, readers),), columns = self.readers.items(), []
+        shapes = self._shapes if self._best_along is None else [(-1,), *self._shapes[1:], (-1,)]
+        for at, (column, shape) in enumerate(zip(zip(*copies, strict=True), shapes, strict=True)):
+            if self._dtypes:
+                joined: Any = np.frombuffer(bytearray().join(column), self._dtypes[at]).reshape(
+                    shape
+                )
+            else:
+                parts = [
+                    copy if copy.ndim == len(shape) else copy.reshape(shape) for copy in column
+                ]
+                joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+            columns.append(joined)
+        extras = self._constants | dict(zip(self._names, columns[2:], strict=False))
+        batch, rows = Batch(columns[0], columns[1], extras), len(columns[1])
+        axis = layout.class_axis and layout.class_axis - self._row_axes + 1
+        if self._best_along is not None:
+            batch.memo[axis] = columns[0], columns[-1]
+            batch.inputs = self._scores.expand(rows, *self._shapes[0][1:])  # only their form
+        return batch, {
+            Layout((rows, *layout.shape[self._row_axes :]), layout.classes, axis): readers
+        }
+
+
+class Backlog(NamedTuple):
+    """The latest batch that waits, and the backlog before it. Adding one changes no backlog."""
+
+    earlier: "Backlog | None"
+    size: int  # in bytes, with the earlier ones
+    form: Form
+    copies: list[Any]
+
+    def batches(self) -> list[tuple[Form, list[list[Any]]]]:
+        """For each set of batches that can be joined, a form and their copies."""
+        forms: dict[str, Form] = {}
+        found: dict[str, list[list[Any]]] = defaultdict(list)
+        backlog: Backlog | None = self
+        while backlog:
+            backlog, _, form, copies = backlog
+            forms[form.key] = form
+            found[form.key].append(copies)
+        return list(zip(forms.values(), map(_oldest_first, found.values()), strict=True))
+
+
+_oldest_first = operator.itemgetter(slice(None, None, -1))

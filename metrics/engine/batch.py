@@ -1,0 +1,71 @@
+"""One call's arguments for one head, before any of them is interpreted."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from lightmeter.metrics.engine.shapes import Layout, aligned
+from lightmeter.metrics.kernels import arrays
+
+CELL_KEYWORDS = ("mask", "sample_weight", "lt_mask", "gt_mask")
+
+
+@dataclass(slots=True)
+class Batch:
+    """Inputs, targets and keywords. `memo` holds what several statistics of the batch can share.
+
+    Readers are given tensors, or NumPy arrays where that is what the backlog kept.
+    """
+
+    inputs: Any
+    targets: Any
+    extras: dict[str, Any]
+    differentiable: bool = False
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    def as_tensors(self, keywords: Collection[str]) -> "Batch":
+        """The batch with only these keywords, and all but plain numbers and text as tensors."""
+        inputs = _numeric("inputs", self.inputs)
+        extras = {
+            name: value if isinstance(value, int | float | str) else _numeric(name, value)
+            for name, value in self.extras.items()
+            if name in keywords
+        }
+        return Batch(inputs, _numeric("targets", self.targets), extras, self.differentiable)
+
+    def blocks(
+        self, layout: Layout, cells: int, whole_rows: bool
+    ) -> Iterator[tuple["Batch", Layout]]:
+        """Views of at most so many cells each, with their layouts. Nothing is copied."""
+        shape, axis = layout.shape, layout.class_axis
+        inputs = self.inputs.reshape(layout.with_classes(shape, layout.classes))
+        targets, own_axis = self.targets.reshape(shape), axis and min(axis, len(shape))
+        per_cell = {
+            name: arrays.library(value).broadcast_to(
+                value.reshape(aligned(name, value.shape, shape)), shape
+            )
+            for name, value in self.extras.items()
+            if not isinstance(value, int | float | str)
+        }
+        for at in arrays.blocks(shape, cells, whole_rows):
+            extras = self.extras | {name: value[at] for name, value in per_cell.items()}
+            own = inputs[layout.with_classes(at, slice(None))]
+            block = Batch(own, targets[at], extras, self.differentiable)
+            if axis in self.memo:  # each cell's best class, which the backlog kept
+                block.memo[own_axis] = [part.reshape(shape)[at] for part in self.memo[axis]]
+            yield block, Layout(tuple(block.targets.shape), layout.classes, own_axis)
+
+
+def _numeric(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return arrays.as_tensor(value)
+    try:
+        return arrays.as_tensor(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a tensor, an array or a list of numbers, but it is a "
+            f"{type(value).__name__}. Convert it to numbers; to score a mapping of heads, use "
+            "MultiHeadMetric."
+        ) from error

@@ -1,0 +1,169 @@
+"""A batch as statistics see it. Masks, weights, tasks and groups are applied here, once."""
+
+import operator
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.shapes import Layout, aligned
+from lightmeter.metrics.kernels import arrays, checks, sums
+from lightmeter.metrics.kernels.arithmetic import ratio
+from lightmeter.metrics.kernels.arrays import Array, library
+
+_SCORE_BYTES_AT_ONCE = {True: 1 << 22, False: 1 << 25}  # by whether they are on the CPU
+
+
+class Cells:
+    """Predictions and targets as matrices with a column per task; one column when pooled.
+
+    Every sum has one entry per *lane*, a task within a group, and leaves out dropped cells.
+    """
+
+    # These may share the caller's memory, and floats may be float32: see `arrays.real`.
+    inputs: Array  # scores, or for classes the predicted labels
+    labels: Array  # for classes, the targets as indices that are safe to look up
+    best: Array  # for classes, the score of the predicted label
+    support: Array  # the weight of each lane
+
+    def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
+        self.batch = batch
+        self.layout = layout
+        self.tasks = tasks
+        self.lanes = tasks * groups
+        self.targets = self.matrix(batch.targets)
+        self.valid: Array | None = None  # None: every cell counts
+        self.weight: Array | None = None  # None: every valid cell counts once
+        self.lane: Array | None = None  # None: a cell's lane is its column
+        self.census: dict[str, Any] = {}
+
+    def matrix(self, value: Any) -> Array:
+        """A value per cell, in the layout of the cells."""
+        batch = self.batch
+        return arrays.as_array(value, batch.inputs, batch.differentiable).reshape(-1, self.tasks)
+
+    def extra(self, name: str) -> Array:
+        """A keyword that was given as a number, per row or per cell, as a value per cell."""
+        batch, shape = self.batch, self.layout.shape
+        array = arrays.as_array(batch.extras[name], batch.inputs, batch.differentiable)
+        array = array.reshape(aligned(name, array.shape, shape))
+        if array.shape != shape:
+            array = library(array).broadcast_to(array, shape)
+        return array.reshape(-1, self.tasks)
+
+    def flags(self, name: str) -> Array:
+        """A mask keyword of any dtype, as booleans per cell; all clear if it was not given."""
+        return arrays.cast(self.extra(name), "bool") if name in self.batch.extras else ~self.ones
+
+    @property
+    def ones(self) -> Array:
+        """A flag that is set for every cell."""
+        return library(self.targets).ones_like(self.targets, dtype=bool)
+
+    @property
+    def counted(self) -> Array:
+        """A flag for every cell, which is clear if it was dropped."""
+        return self.ones if self.valid is None else self.valid
+
+    @property
+    def lane_of_cells(self) -> Array:
+        """Lane numbers that broadcast to the cells."""
+        return arrays.arange(self.tasks, self.targets) if self.lane is None else self.lane
+
+    @cached_property
+    def difference(self) -> Array:
+        """Inputs less targets. It only rounds its last bit, so it is not widened."""
+        return arrays.on_all_cores(operator.sub, self.inputs, self.targets)
+
+    def keep(self, flags: Array) -> None:
+        """Drop the cells whose flag is clear."""
+        if not checks.known_all(flags):
+            self.valid = flags if self.valid is None else flags & self.valid
+
+    def tally(self, name: str, flags: Array) -> None:
+        """Record in the census how many valid cells are flagged."""
+        self.census[name] = sums.count(flags if self.valid is None else flags & self.valid)
+
+    def cleaned(self, values: Array, fill: float = 0) -> Array:
+        """The values, with `fill` in dropped cells."""
+        return values if self.valid is None else sums.filled(values, self.valid, fill)
+
+    def count(self, flags: Array) -> Array:
+        """The weight of the flagged cells in each lane; int64 without weights."""
+        if self.weight is not None:
+            return self.total(arrays.real(flags))
+        flags = flags if self.valid is None else flags & self.valid
+        if self.lane is None:
+            return sums.column_sums(flags)
+        return sums.sums_by_index((self.lane + 1) * flags, self.lanes + 1)[1:]
+
+    def sum(self, values: Array, times: Array | None = None) -> Array:
+        """The weighted sum of `values * times` in each lane. Flags are counted."""
+        if not arrays.is_floating(values):
+            return self.count(values)
+        is_square, values = times is values, arrays.real(self.cleaned(values))
+        if times is not None:
+            times = values if is_square else arrays.real(self.cleaned(times))
+        return self.total(values, times)
+
+    def total(self, values: Array, times: Array | None = None) -> Array:
+        """`sum`, of floats that are wide already and 0 in dropped cells."""
+        if self.weight is not None:
+            values, times = values if times is None else values * times, self.weight
+        if self.lane is None:
+            return sums.column_sums(values, times)
+        return sums.sums_by_index(
+            self.lane, self.lanes, values if times is None else values * times
+        )
+
+    def histogram(self, index: Array, size: int, values: Array | None = None) -> Array:
+        """The weight (times `values`) at each index below `size`, as (lanes, size)."""
+        weights, places = self.weight, self.lanes * size
+        if self.lanes > 1:
+            index = index + self.lane_of_cells * size
+        if values is not None:
+            values = self.cleaned(arrays.real(values))
+            weights = values if weights is None else values * weights
+        if weights is not None and weights.shape != index.shape:
+            weights = library(index).broadcast_to(weights, index.shape)
+        if weights is None and self.valid is not None:  # Dropped cells go to a place before all.
+            return sums.sums_by_index((index + 1) * self.valid, places + 1)[1:].reshape(-1, size)
+        return sums.sums_by_index(index, places, weights).reshape(-1, size)
+
+    def centred(self, values: Array) -> tuple[Array, Array]:
+        """A pivot per lane, and the values less it: exactly 0 if dropped, or in a constant lane."""
+        if self.weight is self.lane is None and len(values):
+            pivot, values = sums.less_first(values, self.valid)
+            return pivot, self.cleaned(values)
+        pivot = ratio(self.sum(values), self.support)
+        pivot = pivot + ratio(self.sum(values - pivot[self.lane_of_cells]), self.support)
+        return pivot, self.cleaned(values - pivot[self.lane_of_cells])
+
+    @property
+    def scores(self) -> Tensor:
+        """For classes, the scores in the cells' shape and then by class. They are not copied."""
+        layout, scores = self.layout, arrays.as_tensor(self.batch.inputs)
+        assert layout.class_axis is not None
+        scores = scores if self.batch.differentiable else scores.detach()
+        return scores.movedim(layout.class_axis, -1).reshape(*layout.shape, layout.classes)
+
+    def map_scores(self, function: Callable[[Tensor, Tensor], Tensor]) -> Array:
+        """`function(scores, labels)` of rows of classes, a block at a time to keep them small."""
+        (shape, classes, _), scores = self.layout, self.scores
+        labels = arrays.as_tensor(self.labels).reshape(shape)
+        if self.batch.differentiable and self.valid is not None:
+            scores = scores.where(arrays.as_tensor(self.valid).reshape(*shape, 1), 1)
+        dtype = torch.promote_types(scores.dtype, torch.float32)
+        cells = _SCORE_BYTES_AT_ONCE[scores.is_cpu] // (dtype.itemsize * classes)
+        if labels.numel() <= cells:
+            return self.matrix(
+                function(scores.reshape(-1, classes).to(dtype), labels.reshape(-1, 1))
+            )
+        parts = [
+            function(scores[at].reshape(-1, classes).to(dtype), labels[at].reshape(-1, 1))
+            for at in arrays.blocks(shape, cells)
+        ]
+        return self.matrix(torch.cat(parts))

@@ -1,0 +1,254 @@
+"""Readers turn a batch into cells, and take a census of what they met.
+
+A wrong value is counted, not raised, because looking at it would wait for the device. The census
+also holds each lane's `support` and its predictions that are `nans` or `infinities`.
+"""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from lightmeter.metrics.engine import shapes
+from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.shapes import Layout
+from lightmeter.metrics.kernels import arrays, checks
+from lightmeter.metrics.kernels.argmax import best_class
+from lightmeter.metrics.kernels.arrays import Array, library
+
+FAULTS = {
+    "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
+    "infinite_targets": "targets are infinite. Make them NaN to drop them, or use mask.",
+    "bad_groups": "group ids are out of range. Number the groups from 0, with -1 for none.",
+    "bad_probabilities": "scores lie outside [0, 1], but are read as probabilities. "
+    "If they are logits, set from_logits=True.",
+    "bad_binary_labels": "targets are neither 0 nor 1. Check that the order is (inputs, targets); "
+    "drop padding with mask_target or mask; for more classes, use a Categorical metric.",
+    "bad_labels": "targets are negative or not whole numbers. Use class indices from 0, and drop "
+    "padding with mask_target (such as mask_target=[-1, -100]) or mask.",
+    "large_labels": "targets are past the last class. Number the classes from 0, give the inputs "
+    "a score for each, or drop an ignored label with mask_target.",
+    "bad_predictions": "predicted labels are not between 0 and num_classes - 1. Check num_classes.",
+}
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one real number per target. Equal readers read a batch once.
+
+    An `eager` reader feeds a user's code, which must see each batch whole and as it arrives.
+    """
+
+    tasks: int | None = None
+    column_weights: tuple[float, ...] | None = None
+    groups: int | None = None
+    eager: bool = False
+
+    def stored_key(self) -> Key:
+        """Its part of the key of each statistic that it feeds."""
+        lanes = {"tasks": self.tasks, "task_weights": self.column_weights, "groups": self.groups}
+        return Key("real", {**lanes, "eager": self.eager})
+
+    @property
+    def pools(self) -> bool:
+        """Whether it would read the cells alike if they all stood in one column."""
+        return not (self.tasks or self.column_weights) and getattr(self, "class_dim", -1) == -1
+
+    def layout(self, batch: Batch) -> Layout:
+        """How the batch is laid out."""
+        return shapes.same_shape(batch.inputs.shape, batch.targets.shape)
+
+    def check(self, batch: Batch) -> Layout:
+        """The layout, after raising `ValueError` for any shape that does not fit it."""
+        layout = self.layout(batch)
+        expected = self.tasks or (self.column_weights and len(self.column_weights))
+        one_row = len(layout.shape) == 1 and expected == 1
+        if expected and layout.columns != expected and not one_row:
+            option = "tasks" if self.tasks else "task_weights"
+            raise ValueError(
+                f"{option} is for {expected} columns, but targets of shape "
+                f"{tuple(batch.targets.shape)} have {layout.columns}. Put tasks on the last axis."
+            )
+        if self.groups and "groups" not in batch.extras:
+            raise ValueError("Groups were named, but this batch has none. Pass `groups`, the ids.")
+        for name, value in batch.extras.items():
+            if isinstance(value, Tensor):
+                shapes.aligned(name, value.shape, layout.shape)
+        return layout
+
+    def read(self, batch: Batch, layout: Layout) -> Cells:
+        """The cells of a batch that passed `check`."""
+        cells = Cells(batch, layout, self.tasks or 1, self.groups or 1)
+        if "mask" in batch.extras:
+            cells.keep(cells.flags("mask"))
+        weight = None
+        if "sample_weight" in batch.extras or self.column_weights:
+            weight = self._weight(cells)
+            cells.keep(weight != 0)
+        self.read_targets(cells)
+        if self.groups:
+            self._read_groups(cells, self.groups)
+        if weight is not None:
+            if not checks.known_within(weight, 0, 1e300):
+                cells.tally("bad_weights", ~((weight >= 0) & (weight < math.inf)))
+            cells.weight = cells.cleaned(weight)
+        if (scores := self.read_inputs(cells)) is not None:
+            cells.census["nans"] = arrays.real(cells.count(scores != scores))
+            cells.census["infinities"] = arrays.real(cells.count(abs(scores) == math.inf))
+        if cells.valid is cells.weight is cells.lane is None:
+            support = arrays.full(cells.lanes, len(cells.targets), cells.targets)
+        else:
+            support = cells.count(cells.counted)
+        cells.support = cells.census["support"] = support
+        return cells
+
+    def read_targets(self, cells: Cells) -> None:
+        """Drop the cells without a target, and count wrong targets."""
+        if not (is_finite := checks.known_finite(cells.targets)):
+            cells.keep(cells.targets == cells.targets)
+        cells.targets = _floating(cells.cleaned(cells.targets))
+        if not (is_finite or checks.known_finite(cells.targets)):
+            cells.tally("infinite_targets", abs(cells.targets) == math.inf)
+
+    def read_inputs(self, cells: Cells) -> Array | None:
+        """Set `cells.inputs`, count wrong ones, and return the scores if they may not be finite."""
+        inputs = cells.cleaned(cells.matrix(cells.batch.inputs))
+        cells.inputs = _floating(inputs)
+        return None if checks.known_finite(inputs) else cells.inputs
+
+    def _weight(self, cells: Cells) -> Array:
+        is_given = "sample_weight" in cells.batch.extras
+        weight = arrays.real(cells.extra("sample_weight")) if is_given else None
+        if self.column_weights is None:
+            return weight
+        columns = arrays.beside(self.column_weights, cells.targets)
+        tiled = library(columns).broadcast_to(columns, cells.layout.shape).reshape(-1, 1)
+        return tiled if weight is None else weight * tiled
+
+    @staticmethod
+    def _read_groups(cells: Cells, groups: int) -> None:
+        ids = _widened(cells.extra("groups"))
+        known = _is_index(ids, groups)
+        cells.tally("bad_groups", ~known & (ids != -1))
+        cells.keep(known)
+        cells.lane = _as_index(ids, known) * cells.tasks + arrays.arange(cells.tasks, ids)
+
+
+@dataclass(frozen=True)
+class BinaryReader(Reader):
+    """Reads one score per target of 0 or 1. The cells' targets are booleans."""
+
+    mask_target: tuple[int, ...] = (-1,)
+    probabilities: bool = True
+
+    def stored_key(self) -> Key:
+        own = {"ignored": self.mask_target, "probabilities": self.probabilities}
+        return Key("binary", {**super().stored_key().options, **own})
+
+    def read_targets(self, cells: Cells) -> None:
+        targets, span = checks.known_labels(cells.targets, narrow=True)
+        if span == (0, 1) and 0 not in self.mask_target and 1 not in self.mask_target:
+            cells.targets = arrays.cast(targets, "bool")
+            cells.census["zeros"] = 1  # Only whether there are any matters.
+            return
+        positive, negative = targets == 1, targets == 0
+        labelled = positive | negative
+        if not checks.known_all(labelled) or 0 in self.mask_target or 1 in self.mask_target:
+            if -1 in self.mask_target:
+                cells.tally("minus_ones", targets == -1)
+            cells.keep(_is_present(targets, self.mask_target))
+            cells.tally("bad_binary_labels", ~labelled)
+        cells.tally("zeros", negative)
+        cells.targets = positive
+
+    def read_inputs(self, cells: Cells) -> Array | None:
+        scores = cells.matrix(cells.batch.inputs)
+        if cells.batch.differentiable:
+            scores = cells.cleaned(scores, 0.5)
+        cells.inputs = scores = _floating(scores)
+        if not self.probabilities:
+            return None if checks.known_finite(scores) else scores
+        if checks.known_within(scores, 0, 1):
+            return None
+        cells.tally("bad_probabilities", (scores < 0) | (scores > 1))
+        return scores
+
+
+@dataclass(frozen=True)
+class ClassReader(Reader):
+    """Reads a score per class, or a predicted label, for each target."""
+
+    mask_target: tuple[int, ...] = (-1,)
+    probabilities: bool = False
+    class_dim: int = -1
+    num_classes: int | None = None
+
+    def stored_key(self) -> Key:
+        own = {"ignored": self.mask_target, "probabilities": self.probabilities}
+        classes = {"class_axis": self.class_dim, "classes": self.num_classes}
+        return Key("classes", {**super().stored_key().options, **own, **classes})
+
+    def layout(self, batch: Batch) -> Layout:
+        inputs = batch.inputs.shape, arrays.is_floating(batch.inputs)
+        return shapes.with_classes(*inputs, batch.targets.shape, self.class_dim, self.num_classes)
+
+    def read_targets(self, cells: Cells) -> None:
+        classes = cells.layout.classes
+        targets, span = checks.known_labels(cells.targets, narrow=False)
+        cells.labels = cells.targets = targets
+        if span and span[0] >= 0 and span[1] < classes:
+            for ignored in self.mask_target:
+                if 0 <= ignored < classes:
+                    cells.keep(targets != ignored)
+            return
+        cells.keep(_is_present(targets, self.mask_target))
+        known, large = _is_index(targets, classes), targets >= classes
+        cells.tally("large_labels", large)
+        cells.tally("bad_labels", ~(known | large))
+        cells.labels = _as_index(targets, known)
+
+    def read_inputs(self, cells: Cells) -> Array | None:
+        batch, axis = cells.batch, cells.layout.class_axis
+        if axis is None:
+            cells.inputs = predicted = _widened(cells.matrix(batch.inputs))
+            if not checks.known_within(predicted, 0, cells.layout.classes - 1):
+                known = _is_index(predicted, cells.layout.classes)
+                cells.tally("bad_predictions", ~known)
+                cells.inputs = _as_index(predicted, known)
+            return None
+        if axis not in batch.memo:
+            batch.memo[axis] = best_class(batch.inputs, axis)
+        cells.best, cells.inputs = map(cells.matrix, batch.memo[axis])
+        if self.probabilities and not checks.known_probabilities(batch.inputs):
+            lowest = cells.matrix(arrays.as_tensor(batch.inputs).amin(axis))
+            cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
+        return None if checks.known_finite(cells.best) else cells.best
+
+
+def _floating(values: Array) -> Array:
+    return values if arrays.is_floating(values) else arrays.real(values)
+
+
+def _widened(labels: Array) -> Array:
+    """Labels in a type that compares rightly with any integer: uint8 would wrap -1 to 255."""
+    return labels if arrays.is_floating(labels) else arrays.cast(labels, "int64")
+
+
+def _is_present(targets: Array, mask_target: tuple[int, ...]) -> Array:
+    present = targets != mask_target[0] if mask_target else targets == targets
+    for ignored in mask_target[1:]:
+        present &= targets != ignored
+    return present if checks.known_finite(targets) else present & (targets == targets)
+
+
+def _is_index(values: Array, size: int) -> Array:
+    within = (values >= 0) & (values < size)
+    return within & (values == values.round()) if arrays.is_floating(values) else within
+
+
+def _as_index(values: Array, known: Array) -> Array:
+    if arrays.is_floating(values):
+        return arrays.cast(library(values).where(known, values, 0), "int64")
+    return values * known

@@ -1,0 +1,174 @@
+"""From scores to ROC curves and ranks, for all lanes in one sort."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightmeter.metrics.kernels import arrays, sort_keys, sums
+from lightmeter.metrics.kernels.arrays import Array, library
+
+
+@dataclass
+class Curve:
+    """The ROC curves of all lanes, as one list of steps from the highest score down.
+
+    A step is a distinct score: `step_tp` and `step_fp` are the weights at it, `tp` and `fp` those
+    at or above it. Steps without positives add no corner to the curve, and may be left out or
+    have no weight at all.
+    """
+
+    lane: Array | None  # None: there is one lane
+    step_tp: Array
+    step_fp: Array
+    tp: Array
+    fp: Array
+    positives: Array  # per lane
+    negatives: Array
+    classes: int = 1  # Each class against the rest has a lane; classes vary fastest.
+    is_rounded: bool = False  # whether a step may stand for several scores that differ
+
+    def sum_over_positives(self, values: Array) -> Array:
+        """Per lane, the sum of a value per step over the positives at that step."""
+        if self.lane is None:
+            return sums.column_sums(values.reshape(-1, 1), self.step_tp.reshape(-1, 1))
+        return sums.sums_by_index(self.lane, len(self.positives), values * self.step_tp)
+
+
+class Scored(NamedTuple):
+    """Matrices of cells. A dropped cell is neither positive nor negative."""
+
+    scores: Array
+    positive: Array
+    negative: Array
+    weight: Array | None
+    lane: Array  # It broadcasts to the cells.
+    lanes: int
+    classes: int = 1
+
+
+class Runs(NamedTuple):
+    """Cells ordered by lane, then by falling score. Equal scores in a lane form a run.
+
+    Arrays per run are as long as those per cell, because their true length is on the device.
+    """
+
+    order: Array
+    run: Array  # per sorted cell
+    lane: Array  # per run
+    score: Array
+
+    def sum(self, weights: Array) -> Array:
+        """The weight of each run, from weights in the cells' original order."""
+        return sums.sums_by_index(self.run, len(self.run), weights[self.order])
+
+
+def falling_order(scores: Array, lane: Array, lanes: int) -> Array:
+    """The indices that sort flat arrays by lane, and then by falling score."""
+    order = sort_keys.order(scores, lane, lanes) if type(scores) is np.ndarray else None
+    if order is None:
+        order = library(scores).argsort(-scores)
+        if lanes > 1:
+            narrow = arrays.cast(lane[order], "int16" if lanes < 1 << 15 else "int64")  # radix sort
+            order = order[stable_order(narrow)]
+    return order
+
+
+def stable_order(values: Any) -> Array:
+    """The indices that sort the values, with equal ones left in their order."""
+    is_numpy = type(values) is np.ndarray
+    return values.argsort(kind="stable") if is_numpy else values.argsort(stable=True)
+
+
+def sort_into_runs(scores: Array, lane: Array, lanes: int) -> Runs:
+    """Sort flat arrays of scores and their lanes."""
+    xp, order = library(scores), falling_order(scores, lane, lanes)
+    scores, lane = scores[order], lane[order]
+    starts = (scores[1:] != scores[:-1]) | (lane[1:] != lane[:-1])
+    run = xp.concatenate([xp.zeros_like(order[:1]), starts.cumsum(0)])
+    run_lane, run_score = xp.full_like(lane, lanes - 1), xp.zeros_like(scores)
+    run_lane[run], run_score[run] = lane, scores
+    return Runs(order, run, run_lane, run_score)
+
+
+def cumulative(weights: Array, lane: Array, lanes: int) -> tuple[Array, Array]:
+    """Running sums that restart with each lane, and each lane's total."""
+    totals = sums.sums_by_index(lane, lanes, weights)
+    return weights.cumsum(0) - (totals.cumsum(0) - totals)[lane], totals
+
+
+def curve_of_steps(lane: Array, lanes: int, step_tp: Array, step_fp: Array) -> Curve:
+    """The curve through steps that are ordered by lane, then by falling score."""
+    tp, positives = cumulative(step_tp, lane, lanes)
+    fp, negatives = cumulative(step_fp, lane, lanes)
+    return Curve(lane, step_tp, step_fp, tp, fp, positives, negatives)
+
+
+def curve_of_cells(cells: Scored) -> Curve:
+    """The curve of some scores."""
+    scores, positive, negative, weight, lane, lanes, classes = cells
+    keys = None
+    if weight is None and lane.ndim == 1 and type(scores) is np.ndarray and scores.size:
+        keys = sort_keys.with_labels(scores, positive, negative)
+    if keys is not None:
+        negatives = sums.column_sums(negative)
+        curve = _curve_of_keys(np.ascontiguousarray(keys.T), negatives)
+    else:
+        lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
+        runs = sort_into_runs(scores.reshape(-1), lane, lanes)
+        step_tp, step_fp = (
+            runs.sum((arrays.real(flags) if weight is None else flags * weight).reshape(-1))
+            for flags in (positive, negative)
+        )
+        curve = curve_of_steps(runs.lane, lanes, step_tp, step_fp)
+    curve.classes = classes
+    return curve
+
+
+def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
+    """The steps that have positives. Counts follow from positions, so nothing is summed."""
+    lanes, cells = keys.shape
+    keys.sort()
+    flat = keys.reshape(-1)
+    first, before, before_lane = _positive_runs(flat, cells)
+    step_fp = np.zeros(len(first))
+    (tied,) = (flat[1:] ^ flat[:-1] == 1).nonzero()  # a score that both labels have
+    if len(tied):
+        start = tied[tied % cells < cells - 1] + 1
+        step_fp[first.searchsorted(start)] = _run_lengths(flat, start, start // cells * cells)
+    tp, fp, lane = before[1:], first - before[:-1], None
+    del first  # Fresh memory costs more than the arithmetic does.
+    if lanes > 1:
+        lane = np.repeat(np.arange(lanes), np.diff(before.searchsorted(before_lane)))
+        tp, fp = tp - before_lane[lane], fp - (np.arange(lanes) * cells - before_lane[:-1])[lane]
+    positives = arrays.real(before_lane[1:] - before_lane[:-1])
+    step_tp = before[1:] - before[:-1]
+    return Curve(lane, step_tp, step_fp, tp, fp, positives, arrays.real(negatives))
+
+
+def _positive_runs(flat: Any, cells: int) -> tuple[Any, Any, Any]:
+    """Where each run of equal positives starts, and the positives before each run and each lane.
+
+    Those two end with the total.
+    """
+    (at,) = (flat.astype(np.uint8) & 1).view(bool).nonzero()
+    before_lane = at.searchsorted(np.arange(0, flat.size + 1, cells))
+    key = flat.take(at, mode="clip")  # which is quicker than checking
+    is_bound = np.empty(len(at) + 1, dtype=bool)
+    np.not_equal(key[1:], key[:-1], out=is_bound[1:-1])
+    is_bound[before_lane] = True
+    return at[is_bound[:-1]], arrays.real(is_bound.nonzero()[0]), before_lane
+
+
+def _run_lengths(flat: Any, end: Any, floor: Any) -> Any:
+    """The lengths of the runs of equal keys that stop at `end`, and start no lower than `floor`."""
+    key, length, stride = flat[end - 1], np.zeros_like(end), 1
+    # Most runs are short, so strides double while any run goes on, and then halve.
+    growing = True
+    while stride:
+        probe = end - length - stride
+        goes_on = (probe >= floor) & (flat.take(probe, mode="clip") == key)
+        length += goes_on * stride
+        growing = growing and goes_on.any()
+        stride = stride * 2 if growing else stride // 2
+    return length

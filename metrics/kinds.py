@@ -1,0 +1,75 @@
+"""Stacks from what a config holds: short names, read as a kind of problem means them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from lightmeter import naming
+from lightmeter.metrics.registry import MetricRegistry
+from lightmeter.metrics.stacks import MetricStack
+
+# Per kind: what its short names stand for, and its default metrics.
+KINDS = {
+    "binary": ("binary_", ("accuracy", "precision", "recall", "f1", "auroc")),
+    "multiclass": ("categorical_", ("accuracy", "precision", "recall", "f1")),
+    "multilabel": ("binary_", ("accuracy", "precision", "recall", "f1", "auroc")),
+    "cost": ("binary_", ("cost", "savings", "accuracy", "precision", "recall")),
+    "regression": ("", ("rmse", "mae", "r2")),
+    "spectral": ("", ("sid", "earthmovers")),
+}
+
+
+def stack_of(
+    metrics: Any = None, kind: str | None = None, options: Mapping[str, Any] | None = None
+) -> MetricStack:
+    """A stack from a list of members or a mapping of them by key, or else the kind's defaults.
+
+    With a `kind`, "f1" is that kind's F1. Each metric chosen by name gets those `options` that it
+    has, and `{name: {option: value}}` gives it its own.
+
+    >>> stack_of(["f1", {"top_k_accuracy": {"k": 3}}], "multiclass", {"mask_target": -100}).keys()
+    ['f1', 'top_k_accuracy']
+    """
+    prefix, defaults = KINDS[naming.one_of("kind", kind, KINDS)] if kind else ("", None)
+    if metrics is None and defaults is None:
+        raise ValueError(f"Give some metrics, or a kind: {', '.join(KINDS)}.")
+    if defaults is KINDS["cost"][1] and "matrix" not in (options or {}):
+        raise ValueError("The cost kind needs options.matrix, such as {fp_cost: 1, fn_cost: 20}.")
+    shared = {name: value for name, value in (options or {}).items() if value is not None}
+    known: set[str] = set()
+    for name in MetricRegistry:  # Cost metrics come last, so they are imported only for their own.
+        if known.issuperset(shared):
+            break
+        known.update(naming.option_names(MetricRegistry[name]) or shared)
+    naming.refuse_unknown("A metric", shared, sorted(known))
+
+    def chosen(name: str, own: Mapping[str, Any]) -> Any:
+        full_name = prefix + name if prefix + name in MetricRegistry else name
+        if full_name not in MetricRegistry:
+            short = [known[len(prefix) :] for known in MetricRegistry if known.startswith(prefix)]
+            hint = naming.suggestion(name, short) + ("" if kind else " Short names need a `kind`.")
+            raise KeyError(f"There is no metric {name!r}. {hint}")
+        taken = naming.option_names(MetricRegistry[full_name])
+        inherited = {k: v for k, v in shared.items() if taken is None or k in taken}
+        metric = MetricRegistry.create(full_name, **{**inherited, **own})
+        if full_name != name:
+            vars(metric)["alias"] = metric.alias[len(prefix) :]
+        return metric
+
+    members = []
+    for key, value in _entries(defaults if metrics is None else metrics):
+        if key is not None and (value is None or isinstance(value, Mapping)):
+            members.append(chosen(key, value or {}))
+        else:
+            member = chosen(value, {}) if isinstance(value, str) else value
+            members.append(member if key is None else MetricStack(**{key: member}))
+    return MetricStack(*members)
+
+
+def _entries(metrics: Any) -> Iterator[tuple[str | None, Any]]:
+    if isinstance(metrics, str):
+        metrics = naming.labels("metrics", metrics)
+    for entry in [metrics] if callable(metrics) or isinstance(metrics, Mapping) else metrics:
+        if isinstance(entry, Mapping) and not callable(entry):
+            yield from ((str(key), value) for key, value in entry.items())
+        else:
+            yield None, entry

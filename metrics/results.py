@@ -1,0 +1,95 @@
+"""A formula's value as users get it: as Python numbers with their parts, or as tensors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.maths import mean_of_defined
+from lightmeter.metrics.tensordict import TensorDict
+
+
+@dataclass
+class Score:
+    """A metric's value, the weight of the cells behind it, and its parts (NaN if undefined)."""
+
+    metric: Any
+    value: Any  # a float; for counts, a mapping of them or a matrix as lists
+    support: float | None = None
+    interval: tuple[float, float] | None = None
+    by_class: list[float] = field(default_factory=list)
+    by_task: dict[str, Any] = field(default_factory=dict)
+    by_group: dict[str, Any] = field(default_factory=dict)
+    support_by_task: dict[str, float] = field(default_factory=dict)
+    support_by_group: dict[str, float] = field(default_factory=dict)
+    error_bound: float | None = None  # the most that rounding the scores may have moved the value
+
+    @classmethod
+    def of(cls, metric: Any, summaries: Sequence[Any] | None) -> "Score":
+        """The value alone, from a census and summaries on the host; NaN without them."""
+        if summaries is None:
+            return cls(metric, math.nan)
+        value = metric.evaluate(*summaries)
+        if metric.has_lanes and type(value) is np.ndarray:
+            score = cls(metric, value.astype(float, copy=False).tolist()[0])
+        else:
+            score = cls(metric, _plain(value, 0 if metric.has_lanes else ()))
+        if metric.may_round and summaries[-1].is_rounded:
+            score.error_bound = _plain(metric.evaluate(*summaries, formula=metric.error_bound), 0)
+        return score
+
+    def add_parts(
+        self, overall: Sequence[Any], grouped: Sequence[Any] | None, groups: Sequence[str]
+    ) -> None:
+        """Fill in the support and the parts, from the summaries of all rows and of each group."""
+        metric, (census, *summaries) = self.metric, overall
+        self.support = float(census["support"].sum())
+        if (by_class := metric.applied(metric.by_class, summaries)) is not None:
+            spoilt = math.nan if np.any(census.get("nans", 0)) else 0
+            self.by_class = (mean_of_defined(by_class.T) + spoilt).tolist()
+        if tasks := metric.task_names:
+            self.by_task = _by_name(tasks, metric.evaluate(*overall, by_task=True))
+            self.support_by_task = _by_name(tasks, census["support"])
+        if grouped:
+            self.by_group = _by_name(groups, metric.evaluate(*grouped))
+            support = grouped[0]["support"].reshape(len(groups), -1).sum(1)
+            self.support_by_group = _by_name(groups, support)
+
+
+def as_result(metric: Any, summaries: Sequence[Any] | None, is_wrong: Any) -> Any:
+    """The value as tensors that share no memory with a state; NaN where `is_wrong`."""
+    if summaries is None:
+        return torch.tensor(math.nan)
+    is_wide = metric.is_count or "doubles" in summaries[0]
+
+    def result(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return TensorDict({key: result(part) for key, part in value.items()})
+        if isinstance(value, list | tuple):
+            return list(map(result, value))
+        value = value[0] if metric.has_lanes else value
+        if not isinstance(value, Tensor):
+            return torch.from_numpy(np.array(value, np.float64 if is_wide else np.float32))
+        tensor = arrays.as_tensor(arrays.real(value)) if is_wide else value.float()
+        return (
+            tensor.masked_fill(is_wrong, math.nan) if isinstance(is_wrong, Tensor) else tensor * 1
+        )
+
+    return result(metric.evaluate(*summaries))
+
+
+def _plain(value: Any, at: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(part, at) for name, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part, at) for part in value]
+    return np.asarray(value[at], float).tolist() if hasattr(value, "tolist") else value
+
+
+def _by_name(names: Sequence[str], lanes: Any) -> dict[str, Any]:
+    return {name: _plain(lanes, at) for at, name in enumerate(names)}

@@ -1,0 +1,308 @@
+"""All that some metrics have gathered, as a value.
+
+Direct calls, windows, epochs, ranks, checkpoints, intervals and reports all exchange it. It never
+changes, so whoever holds one can swap it for the next in one step, and be saved at any moment.
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightmeter import naming
+from lightmeter.metrics.engine.backlog import Backlog
+from lightmeter.metrics.engine.head import Member, Name, States
+from lightmeter.metrics.engine.loss import MeanLoss
+from lightmeter.metrics.engine.plan import Plan
+from lightmeter.metrics.engine.statistic import Statistic
+from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.results import Score, as_result
+from lightmeter.metrics.storage import matching
+from lightmeter.metrics.tensordict import TensorDict
+
+__all__ = ["Member", "Name", "Snapshot"]
+
+
+class Snapshot(NamedTuple):
+    """Some metrics, and their state after some batches. Make the first with `empty`.
+
+    >>> from lightmeter.metrics import MAE
+    >>> empty = Snapshot.empty(MAE().members())
+    >>> first, second = empty.updated([1.0], [0.0], {}), empty.updated([4.0, 4.0], [0.0, 0.0], {})
+    >>> first.scores()[()].value, first.merge(second).scores()[()].value
+    (1.0, 3.0)
+    """
+
+    plan: Plan
+    states: dict[Name, States]  # by head, once it has had a batch
+    device: torch.device | None  # of the states; None is the host
+    backlogs: dict[Name, Backlog]
+    classes: dict[Name, int]  # how many each head's batches had
+    mean_loss: MeanLoss
+
+    @classmethod
+    def empty(
+        cls,
+        members: Iterable[Member],
+        groups: int | Sequence[str] | None = None,
+        extra: Iterable[tuple[Name, Statistic]] = (),
+        limit: float = math.inf,
+    ) -> "Snapshot":
+        """One of no rows, that will also gather `extra` statistics for some heads.
+
+        AUROC and AUPRC keep `limit` bytes of each head's scores, and then round them.
+        """
+        plan = Plan(
+            members, () if groups is None else naming.labels("groups", groups), extra, limit
+        )
+        plan.first_settings = matching.settings(plan)
+        return cls(plan, {}, None, {}, {}, MeanLoss())
+
+    def emptied(self) -> "Snapshot":
+        """One of the same metrics, and no rows."""
+        return Snapshot(self.plan, {}, None, {}, {}, MeanLoss())
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no metric has had a batch."""
+        return not (self.states or self.backlogs)
+
+    @property
+    def members(self) -> list[Member]:
+        """Its metrics, with their heads and names."""
+        return self.plan.members
+
+    @property
+    def keywords(self) -> set[str] | None:
+        """The keywords that its metrics take; None if they take any."""
+        return self.plan.keywords
+
+    # Taking in batches
+
+    def updated(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> "Snapshot":
+        """With another batch. No device is waited for, and a wrong shape raises."""
+        found, backlogs, classes = self, self.backlogs.copy(), self.classes
+        for name, head in self.plan.heads.items():
+            if (batch := head.select(inputs, targets, extras)) is None:
+                continue
+            if head.eager:
+                with torch.no_grad():
+                    states = head.reduce_eagerly(batch)
+                found = found._with(name, states, arrays.device_of(states), is_mixed=True)
+            if not head.deferred:
+                continue
+            batch, form = head.checked(batch)
+            if form.classes != classes.get(name):
+                if name in classes:
+                    raise ValueError(
+                        f"{head.prefix}This batch scores {form.classes} classes, but earlier ones "
+                        f"scored {classes[name]}. Reset first, or check class_dim."
+                    )
+                classes = classes | {name: form.classes}
+            if not form.size:
+                found = found._with(name, head.reduce(batch, form.readers, form.block), form.device)
+                continue
+            earlier = backlogs.get(name)
+            if earlier and earlier.size + form.size > form.budget:
+                found, earlier = found._with_backlog(name, earlier), None
+            size = form.size + earlier.size if earlier else form.size
+            backlogs[name] = Backlog(earlier, size, form, form.copy(batch))
+        return Snapshot(self.plan, found.states, found.device, backlogs, classes, self.mean_loss)
+
+    def with_loss(self, loss: Any, weight: Any) -> "Snapshot":
+        """With another batch's loss, which counts for `weight` rows."""
+        return Snapshot(*self[:-1], self.mean_loss.updated(loss, weight))
+
+    def of_batch(
+        self, inputs: Any, targets: Any, extras: dict[str, Any], differentiable: bool = False
+    ) -> tuple["Snapshot", dict[Name, Any]]:
+        """One of this batch alone, and what users' functions returned for it, with gradients."""
+        found, returned = self.emptied(), {}
+        for name, head in self.plan.heads.items():
+            if (batch := head.select(inputs, targets, extras)) is None:
+                continue
+            batch.differentiable = differentiable
+            if head.eager:
+                states = head.reduce_eagerly(batch)
+                found = found._with(name, states, arrays.device_of(states), is_mixed=True)
+                for member, keys in head.needs.items():
+                    if (statistic := head.statistics[keys[1]]) in batch.memo:
+                        returned[member] = batch.memo[statistic]
+            if head.deferred:
+                batch, form = head.checked(batch)
+                device = batch.inputs.device if differentiable else form.device
+                found = found._with(name, head.reduce(batch, form.readers, form.block), device)
+        return found, returned
+
+    def _with(
+        self, name: Name, new: States, device: torch.device | None, is_mixed: bool = False
+    ) -> "Snapshot":
+        """With further states of a head. What is on the host follows what is on a device."""
+        states, home = self.states, device or self.device
+        if states and home != self.device:
+            states = arrays.moved(states, home)
+        if home and (is_mixed or not device):
+            new = arrays.moved(new, home)
+        states = states | {name: self.plan.heads[name].merge(states.get(name, {}), new)}
+        return Snapshot(self.plan, states, home, self.backlogs, self.classes, self.mean_loss)
+
+    def _with_backlog(self, name: Name, backlog: Backlog) -> "Snapshot":
+        found, head = self, self.plan.heads[name]
+        for form, copies in backlog.batches():
+            found = found._with(name, head.reduce(*form.join(copies), form.block), form.device)
+        return found
+
+    def reduced(self) -> "Snapshot":
+        """The same, with nothing left waiting. Keep it, to do that work only once."""
+        found, loss = self, self.mean_loss
+        if not (self.backlogs or loss.waiting):
+            return self
+        for name, backlog in self.backlogs.items():
+            found = found._with_backlog(name, backlog)
+        loss = loss.reduced() if loss.waiting else loss
+        return Snapshot(self.plan, found.states, found.device, {}, self.classes, loss)
+
+    # Combining and moving
+
+    def merge(self, other: "Snapshot") -> "Snapshot":
+        """The rows of both. The other must be of the same metrics, and of other rows."""
+        if other.plan is not self.plan and (cause := matching.mismatch(self.plan, other.plan)):
+            raise ValueError(f"Cannot merge these states: {cause}. Build both alike.")
+        if other.plan is self.plan and not (self.states or self.backlogs or self.mean_loss.batches):
+            return other
+        found, other = self.reduced(), other.reduced()
+        for name, states in other.states.items():
+            found = found._with(name, states, other.device)
+        ours, theirs = found.mean_loss, other.mean_loss
+        loss = MeanLoss(ours[0] + theirs[0], ours[1] + theirs[1], ours[2] + theirs[2])
+        return Snapshot(
+            self.plan, found.states, found.device, {}, other.classes | self.classes, loss
+        )
+
+    def to(self, device: torch.device | None) -> "Snapshot":
+        """The same on a device. For None, it is fetched to the host in one read."""
+        own, home = self.reduced(), device and arrays.home(device)
+        if home is own.device is None and not isinstance(own.mean_loss.total, Tensor):
+            return own
+        states, loss = arrays.moved([own.states, own.mean_loss], home)
+        return own._replace(states=states, device=home, mean_loss=loss)
+
+    def bounded(self, limit: float) -> "Snapshot":
+        """The same, with a head's scores rounded if they take more than `limit` bytes."""
+        own, heads = self.reduced(), self.plan.heads
+        return own._replace(states={k: heads[k].bounded(v, limit) for k, v in own.states.items()})
+
+    # Reading
+
+    @property
+    def loss(self) -> float | None:
+        """The mean of the losses; None if there were none."""
+        total, weight, batches, _ = self.to(None).mean_loss
+        return (float(total / weight) if weight else math.nan) if batches else None
+
+    @property
+    def loss_sums(self) -> list[float]:
+        """The losses' weighted total, their weight and their number, as `loaded` takes them."""
+        return [float(each) for each in self.to(None).mean_loss[:3]]
+
+    def check(self, tolerated: str | None = None) -> None:
+        """Raise `ValueError` if a wrong value was counted. This waits for the device."""
+        for name, states in self.reduced().states.items():
+            head = self.plan.heads[name]
+            for count, explanation in head.faults(states, tolerated):
+                if count:
+                    raise ValueError(f"{head.prefix}{int(count)} {explanation}")
+
+    def scores(self, parts: bool = True) -> dict[Name, Score]:
+        """Each metric's `Score`, after raising for wrong values; with or without its `parts`."""
+        own, found = self.to(None), {}
+        own.check()
+        with arrays.quietly():
+            for name, head in self.plan.heads.items():
+                states = own.states.get(name, {})
+                overall = head.summaries(states, head.needs)
+                by_group = head.summaries(states, head.grouped_needs) if parts else {}
+                for _, member, metric in head.members:
+                    score = found[member] = Score.of(metric, overall.get(member))
+                    if parts and metric.has_lanes and member in overall:
+                        score.add_parts(overall[member], by_group.get(member), self.plan.groups)
+        return found
+
+    def compute(
+        self, returned: Mapping[Name, Any] = {}, tolerated: str | None = None, checks: bool = True
+    ) -> Any:
+        """The values as tensors on their device, nested as the members are; NaN where wrong."""
+        own, values = self.reduced(), dict(returned)
+        with arrays.quietly():
+            for name, head in self.plan.heads.items():
+                states = own.states.get(name, {})
+                counts = [count for count, _ in head.faults(states, tolerated)]
+                is_wrong = sum(counts) > 0 if checks and counts and own.device else None
+                summaries = head.summaries(states, head.needs)
+                for _, member, metric in head.members:
+                    if member not in values:
+                        values[member] = as_result(metric, summaries.get(member), is_wrong)
+        return self.plan.nested(values, TensorDict)
+
+    def summary(self, head: Name, statistic: Statistic) -> Any:
+        """The summary of one of a head's statistics; None if it was not gathered."""
+        state = self.reduced().states.get(head, {}).get(self.plan.heads[head].keys.get(statistic))
+        with arrays.quietly():
+            return None if state is None else statistic.finish(state)
+
+    def summaries(self, name: Name) -> list[Any]:
+        """The census of the member of this name and its formula's summaries; none without rows."""
+        for head in self.plan.heads.values():
+            if name in head.needs:
+                states = self.reduced().states.get(head.name, {})
+                with arrays.quietly():
+                    return head.summaries(states, {name: head.needs[name]}).get(name, [])
+        raise KeyError(f"There is no member {name}, only {[m.name for m in self.plan.members]}.")
+
+    def resampler(self, name: Name) -> Callable[[Any], dict[Name, Any]]:
+        """From rows of weights for the groups, to the value of a head's metrics under each row."""
+        head, states = self.plan.heads[name], self.to(None).states[name]
+        with arrays.quietly():
+            keys = {key for own in head.grouped_needs.values() for key in own}
+            resamplers = {key: head.statistics[key].resampler(states[key]) for key in keys}
+
+        def resample(weights: Any) -> dict[Name, Any]:
+            with arrays.quietly():
+                found = {key: resampler(weights) for key, resampler in resamplers.items()}
+                return {
+                    member: metric.evaluate(*map(found.get, head.grouped_needs[member]))
+                    for _, member, metric in head.members
+                }
+
+        return resample
+
+    def warn_of_signed_labels(self) -> None:
+        """Labels of -1 and 1 lose every negative to the default mask, and a constant model wins."""
+        for name, states in self.to(None).states.items():
+            for state in filter(None, states.values()):
+                if state.get("minus_ones") and not state.get("zeros") and state["support"].sum():
+                    warnings.warn(
+                        f"{self.plan.heads[name].prefix}The targets have -1 and 1 but no 0. Every "
+                        "-1 was dropped as missing (mask_target), so only positives were scored. "
+                        "If -1 means negative, pass `targets > 0`.",
+                        stacklevel=3,
+                    )
+                    break
+
+    # Plain data
+
+    def state_dict(self) -> dict[str, Any]:
+        """The metrics' state as versioned data that `torch.load(weights_only=True)` accepts."""
+        return matching.stored(self.plan, self.reduced().states)
+
+    def loaded(self, state: Mapping[str, Any], loss: Sequence[Any] = ()) -> "Snapshot":
+        """One of the same metrics with a stored state, and stored `loss_sums`."""
+        states = matching.matched(state, self.plan)
+        found = Snapshot(self.plan, states, arrays.device_of(states), {}, {}, MeanLoss(*loss))
+        return found.to(found.device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot, tuple(self.reduced())  # A backlog is nested too deeply to be pickled.

@@ -1,1 +1,0 @@
-"""Accumulation over batches, ranks and restarts."""
