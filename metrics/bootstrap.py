@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightmeter.metrics.engine.batch import Batch
-from lightmeter.metrics.engine.head import Head, States
+from lightmeter.metrics.engine.head import Arguments, Head, States
 from lightmeter.metrics.maths import count_rows
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
 from lightmeter.metrics.stacks import as_measure
@@ -46,11 +45,11 @@ class Bootstrap:
         """Take in a batch."""
         extras, buckets = {k: v for k, v in extras.items() if v is not None}, {}
         for name, head in self.snapshot.plan.heads.items():
-            if (batch := head.select(inputs, targets, extras)) is not None:
+            if (own := head.select(inputs, targets, extras)) is not None:
                 if name not in self._dealers:
-                    _refuse_if_too_large(head, batch)
+                    _refuse_if_too_large(head, own)
                     self._dealers[name] = np.random.default_rng([self._seed, self._rank + 1])
-                drawn = self._dealers[name].random(count_rows(batch.targets)) * BUCKETS
+                drawn = self._dealers[name].random(count_rows(own[1])) * BUCKETS
                 buckets[name] = drawn.astype(np.int64)
         self.snapshot = self.snapshot.updated(
             inputs, targets, extras | {"groups": _nested(buckets)}
@@ -84,10 +83,10 @@ def _replicates(snapshot: Snapshot, head: Name, states: States, seed: int) -> di
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _refuse_if_too_large(head: Head, batch: Batch) -> None:
+def _refuse_if_too_large(head: Head, own: Arguments) -> None:
     plain = Snapshot.empty(Member((), name, metric) for _, name, metric in head.members)
     try:
-        states = plain.of_batch(batch.inputs, batch.targets, batch.extras)[0].states[()]
+        states = plain.of_batch(*own)[0].states[()]
     except ValueError as error:
         raise ValueError(f"{head.prefix}{error}") from None
     for member in head.members:

@@ -8,7 +8,8 @@ from lightmeter.metrics.kernels.arithmetic import (
     sigmoid,
     where,
 )
-from lightmeter.metrics.kernels.arrays import Array, as_tensor, count_rows
+from lightmeter.metrics.kernels.arrays import as_tensor, count_rows
+from lightmeter.metrics.kernels.protocol import Array
 
 __all__ = [
     "Array",

@@ -13,7 +13,8 @@ from lightmeter.metrics.cell_metric import CellMetric, options
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.registry import register

@@ -17,7 +17,8 @@ from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.engine.shapes import Layout, trimmed
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.maths import clipped, ratio, root, where
 from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.registry import register

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightmeter.metrics.engine.head import Member, Name
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.maths import mean_of_defined
 from lightmeter.metrics.tensordict import TensorDict
@@ -29,25 +30,13 @@ class Score:
     support_by_group: dict[str, float] = field(default_factory=dict)
     error_bound: float | None = None  # the most that rounding the scores may have moved the value
 
-    @classmethod
-    def of(cls, metric: Any, summaries: Sequence[Any] | None) -> "Score":
-        """The value alone, from a census and summaries on the host; NaN without them."""
-        if summaries is None:
-            return cls(metric, math.nan)
-        value = metric.evaluate(*summaries)
-        if metric.has_lanes and type(value) is np.ndarray:
-            score = cls(metric, value.astype(float, copy=False).tolist()[0])
-        else:
-            score = cls(metric, _plain(value, 0 if metric.has_lanes else ()))
-        if metric.may_round and summaries[-1].is_rounded:
-            score.error_bound = _plain(metric.evaluate(*summaries, formula=metric.error_bound), 0)
-        return score
-
     def add_parts(
         self, overall: Sequence[Any], grouped: Sequence[Any] | None, groups: Sequence[str]
     ) -> None:
         """Fill in the support and the parts, from the summaries of all rows and of each group."""
         metric, (census, *summaries) = self.metric, overall
+        if not metric.has_lanes:
+            return
         self.support = float(census["support"].sum())
         if (by_class := metric.applied(metric.by_class, summaries)) is not None:
             spoilt = math.nan if np.any(census.get("nans", 0)) else 0
@@ -61,7 +50,21 @@ class Score:
             self.support_by_group = _by_name(groups, support)
 
 
-def as_result(metric: Any, summaries: Sequence[Any] | None, is_wrong: Any) -> Any:
+def as_scores(members: Sequence[Member], summaries: Mapping[Name, list[Any]]) -> dict[Name, Score]:
+    """Each member's value alone, from its census and summaries on the host; NaN without them."""
+    found = {}
+    for _, name, metric in members:
+        score = found[name] = Score(metric, math.nan)
+        if own := summaries.get(name):
+            value, at = metric.evaluate(*own), 0 if metric.has_lanes else ()
+            is_plain = type(value) is np.ndarray and value.dtype == float
+            score.value = value[at].tolist() if is_plain else _plain(value, at)
+            if metric.may_round and own[-1].is_rounded:
+                score.error_bound = _plain(metric.evaluate(*own, formula=metric.error_bound), at)
+    return found
+
+
+def as_tensors(metric: Any, summaries: Sequence[Any] | None, is_wrong: Any) -> Any:
     """The value as tensors that share no memory with a state; NaN where `is_wrong`."""
     if summaries is None:
         return torch.tensor(math.nan)
@@ -88,7 +91,7 @@ def _plain(value: Any, at: Any) -> Any:
         return {name: _plain(part, at) for name, part in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(part, at) for part in value]
-    return np.asarray(value[at], float).tolist() if hasattr(value, "tolist") else value
+    return arrays.real(arrays.as_numpy(value)[at]).tolist() if hasattr(value, "tolist") else value
 
 
 def _by_name(names: Sequence[str], lanes: Any) -> dict[str, Any]:

@@ -47,7 +47,8 @@ class Running:
         **extras: Any,
     ) -> None:
         """Take in a batch, without waiting for its device. A wrong shape raises at once."""
-        extras = self._snapshot.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
+        if extras or not mask is sample_weight is lt_mask is gt_mask is None:
+            extras = self._snapshot.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         self._snapshot = self._snapshot.updated(inputs, targets, extras)
 
     def __call__(

@@ -5,6 +5,7 @@ changes, so whoever holds one can swap it for the next in one step, and be saved
 """
 
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ import torch
 from torch import Tensor
 
 from lightmeter import naming
-from lightmeter.metrics.engine.backlog import Backlog
+from lightmeter.metrics.engine.backlog import Backlog, batches_of
+from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.head import Member, Name, States
 from lightmeter.metrics.engine.loss import MeanLoss
 from lightmeter.metrics.engine.plan import Plan
 from lightmeter.metrics.engine.statistic import Statistic
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.results import Score, as_result
+from lightmeter.metrics.results import Score, as_scores, as_tensors
 from lightmeter.metrics.storage import matching
 from lightmeter.metrics.tensordict import TensorDict
 
@@ -84,33 +86,30 @@ class Snapshot(NamedTuple):
 
     def updated(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> "Snapshot":
         """With another batch. No device is waited for, and a wrong shape raises."""
-        found, backlogs, classes = self, self.backlogs.copy(), self.classes
-        for name, head in self.plan.heads.items():
-            if (batch := head.select(inputs, targets, extras)) is None:
+        found, plan, backlogs, classes = self, self.plan, self.backlogs.copy(), self.classes
+        for name, head in plan.heads.items():
+            if (own := head.select(inputs, targets, extras)) is None:
                 continue
             if head.eager:
                 with torch.no_grad():
-                    states = head.reduce_eagerly(batch)
-                found = found._with(name, states, arrays.device_of(states), is_mixed=True)
+                    found = found._with_eager(name, Batch(*own))
             if not head.deferred:
                 continue
-            batch, form = head.checked(batch)
+            x, y, keywords, form = head.checked(own)
             if form.classes != classes.get(name):
                 if name in classes:
-                    raise ValueError(
-                        f"{head.prefix}This batch scores {form.classes} classes, but earlier ones "
-                        f"scored {classes[name]}. Reset first, or check class_dim."
-                    )
+                    raise self._other_classes(name, form.classes)
                 classes = classes | {name: form.classes}
             if not form.size:
-                found = found._with(name, head.reduce(batch, form.readers, form.block), form.device)
+                states = head.reduce(Batch(x, y, keywords), form.readers, form.block)
+                found = found._with(name, states, form.device)
                 continue
-            earlier = backlogs.get(name)
-            if earlier and earlier.size + form.size > form.budget:
-                found, earlier = found._with_backlog(name, earlier), None
-            size = form.size + earlier.size if earlier else form.size
-            backlogs[name] = Backlog(earlier, size, form, form.copy(batch))
-        return Snapshot(self.plan, found.states, found.device, backlogs, classes, self.mean_loss)
+            backlog = backlogs.get(name)
+            if backlog and backlog[0] + form.size > form.budget:
+                found, backlog = found._with_backlog(name, backlog), None
+            backlogs[name] = form.added(backlog, x, y, keywords)
+        fields = plan, found.states, found.device, backlogs, classes, self.mean_loss
+        return tuple.__new__(Snapshot, fields)  # Its own constructor would add a tenth to a step.
 
     def with_loss(self, loss: Any, weight: Any) -> "Snapshot":
         """With another batch's loss, which counts for `weight` rows."""
@@ -122,36 +121,46 @@ class Snapshot(NamedTuple):
         """One of this batch alone, and what users' functions returned for it, with gradients."""
         found, returned = self.emptied(), {}
         for name, head in self.plan.heads.items():
-            if (batch := head.select(inputs, targets, extras)) is None:
+            if (own := head.select(inputs, targets, extras)) is None:
                 continue
-            batch.differentiable = differentiable
             if head.eager:
-                states = head.reduce_eagerly(batch)
-                found = found._with(name, states, arrays.device_of(states), is_mixed=True)
+                found = found._with_eager(name, batch := Batch(*own, differentiable))
                 for member, keys in head.needs.items():
                     if (statistic := head.statistics[keys[1]]) in batch.memo:
                         returned[member] = batch.memo[statistic]
             if head.deferred:
-                batch, form = head.checked(batch)
-                device = batch.inputs.device if differentiable else form.device
-                found = found._with(name, head.reduce(batch, form.readers, form.block), device)
+                x, y, keywords, form = head.checked(own)
+                states = head.reduce(
+                    Batch(x, y, keywords, differentiable), form.readers, form.block
+                )
+                found = found._with(name, states, x.device if differentiable else form.device)
         return found, returned
 
-    def _with(
-        self, name: Name, new: States, device: torch.device | None, is_mixed: bool = False
-    ) -> "Snapshot":
+    def _other_classes(self, name: Name, classes: int) -> ValueError:
+        return ValueError(
+            f"{self.plan.heads[name].prefix}This batch scores {classes} classes, but earlier ones "
+            f"scored {self.classes[name]}. Reset first, or check class_dim."
+        )
+
+    def _with(self, name: Name, new: States, device: torch.device | None) -> "Snapshot":
         """With further states of a head. What is on the host follows what is on a device."""
-        states, home = self.states, device or self.device
-        if states and home != self.device:
-            states = arrays.moved(states, home)
-        if home and (is_mixed or not device):
-            new = arrays.moved(new, home)
-        states = states | {name: self.plan.heads[name].merge(states.get(name, {}), new)}
-        return Snapshot(self.plan, states, home, self.backlogs, self.classes, self.mean_loss)
+        plan, states, own, *rest = self
+        if device != own:
+            if device:
+                states = arrays.moved(states, device)
+            else:
+                new, device = arrays.moved(new, own), own
+        states = states | {name: plan.heads[name].merge(states.get(name, {}), new)}
+        return Snapshot(plan, states, device, *rest)
+
+    def _with_eager(self, name: Name, batch: Batch) -> "Snapshot":
+        states = self.plan.heads[name].reduce_eagerly(batch)
+        device = arrays.device_of(states)  # A user's code may leave its results anywhere.
+        return self._with(name, arrays.moved(states, device) if device else states, device)
 
     def _with_backlog(self, name: Name, backlog: Backlog) -> "Snapshot":
         found, head = self, self.plan.heads[name]
-        for form, copies in backlog.batches():
+        for form, copies in batches_of(backlog):
             found = found._with(name, head.reduce(*form.join(copies), form.block), form.device)
         return found
 
@@ -173,18 +182,21 @@ class Snapshot(NamedTuple):
             raise ValueError(f"Cannot merge these states: {cause}. Build both alike.")
         if other.plan is self.plan and not (self.states or self.backlogs or self.mean_loss.batches):
             return other
-        found, other = self.reduced(), other.reduced()
+        found = self
+        for name, classes in other.classes.items():
+            if self.classes.get(name, classes) != classes:
+                raise self._other_classes(name, classes)
         for name, states in other.states.items():
             found = found._with(name, states, other.device)
-        ours, theirs = found.mean_loss, other.mean_loss
-        loss = MeanLoss(ours[0] + theirs[0], ours[1] + theirs[1], ours[2] + theirs[2])
-        return Snapshot(
-            self.plan, found.states, found.device, {}, other.classes | self.classes, loss
-        )
+        for name, backlog in other.backlogs.items():
+            found = found._with_backlog(name, backlog)
+        loss = MeanLoss(*map(operator.add, self.mean_loss, other.mean_loss))
+        return Snapshot(*found[:4], other.classes | self.classes, loss)
 
     def to(self, device: torch.device | None) -> "Snapshot":
         """The same on a device. For None, it is fetched to the host in one read."""
-        own, home = self.reduced(), device and arrays.home(device)
+        own = self.reduced() if self.backlogs or self.mean_loss.waiting else self
+        home = device and arrays.home(device)
         if home is own.device is None and not isinstance(own.mean_loss.total, Tensor):
             return own
         states, loss = arrays.moved([own.states, own.mean_loss], home)
@@ -200,7 +212,7 @@ class Snapshot(NamedTuple):
     @property
     def loss(self) -> float | None:
         """The mean of the losses; None if there were none."""
-        total, weight, batches, _ = self.to(None).mean_loss
+        total, weight, batches, _ = (self.reduced() if self.mean_loss.waiting else self).mean_loss
         return (float(total / weight) if weight else math.nan) if batches else None
 
     @property
@@ -211,24 +223,19 @@ class Snapshot(NamedTuple):
     def check(self, tolerated: str | None = None) -> None:
         """Raise `ValueError` if a wrong value was counted. This waits for the device."""
         for name, states in self.reduced().states.items():
-            head = self.plan.heads[name]
-            for count, explanation in head.faults(states, tolerated):
-                if count:
-                    raise ValueError(f"{head.prefix}{int(count)} {explanation}")
+            self.plan.heads[name].check(states, tolerated)
 
     def scores(self, parts: bool = True) -> dict[Name, Score]:
         """Each metric's `Score`, after raising for wrong values; with or without its `parts`."""
         own, found = self.to(None), {}
-        own.check()
-        with arrays.quietly():
-            for name, head in self.plan.heads.items():
-                states = own.states.get(name, {})
+        for name, head in self.plan.heads.items():
+            head.check(states := own.states.get(name, {}))
+            with arrays.quietly():
                 overall = head.summaries(states, head.needs)
+                found |= as_scores(head.members, overall)
                 by_group = head.summaries(states, head.grouped_needs) if parts else {}
-                for _, member, metric in head.members:
-                    score = found[member] = Score.of(metric, overall.get(member))
-                    if parts and metric.has_lanes and member in overall:
-                        score.add_parts(overall[member], by_group.get(member), self.plan.groups)
+                for member, summaries in overall.items() if parts else ():
+                    found[member].add_parts(summaries, by_group.get(member), self.plan.groups)
         return found
 
     def compute(
@@ -244,12 +251,13 @@ class Snapshot(NamedTuple):
                 summaries = head.summaries(states, head.needs)
                 for _, member, metric in head.members:
                     if member not in values:
-                        values[member] = as_result(metric, summaries.get(member), is_wrong)
+                        values[member] = as_tensors(metric, summaries.get(member), is_wrong)
         return self.plan.nested(values, TensorDict)
 
     def summary(self, head: Name, statistic: Statistic) -> Any:
         """The summary of one of a head's statistics; None if it was not gathered."""
-        state = self.reduced().states.get(head, {}).get(self.plan.heads[head].keys.get(statistic))
+        key = self.plan.heads[head].keys.get(statistic, "")
+        state = self.reduced().states.get(head, {}).get(key)
         with arrays.quietly():
             return None if state is None else statistic.finish(state)
 

@@ -8,7 +8,8 @@ from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.shapes import Layout
-from lightmeter.metrics.kernels.arrays import Array, library, real
+from lightmeter.metrics.kernels.arrays import library, real
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.kernels.sums import count
 from lightmeter.metrics.maths import ratio
 from lightmeter.metrics.registry import register

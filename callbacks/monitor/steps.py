@@ -66,7 +66,9 @@ class Paths:
         """The step's values, or a `ValueError` that says what it should return."""
         keys = tuple(outputs) if isinstance(outputs, (dict, Mapping)) else ()
         returned, followed = self._known.get(keys) or self._learn(keys)
-        found = {"loss": outputs} if isinstance(outputs, Tensor) and not outputs.ndim else {}
+        found: dict[str, Any] = {}
+        if not keys and isinstance(outputs, Tensor) and not outputs.ndim:
+            found["loss"] = outputs
         for name, key in returned:
             found[name] = outputs[key]
         for name in followed:

@@ -118,7 +118,7 @@ def _own(metrics: Sequence[Any], *kinds: type) -> Any:
     """A statistic that the metrics gather anyway, of the first one's cells."""
 
     def cells(statistic: Any) -> dict[str, Any]:
-        return vars(statistic.reader) | {"probabilities": None}  # That is only a check.
+        return {**vars(statistic.reader), "probabilities": None}  # That is only a check.
 
     own = [each for kind in kinds for m in metrics for each in m.statistics() if type(each) is kind]
     return next((each for each in own if cells(each) == cells(metrics[0])), None)

@@ -2,10 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from lightmeter.loggers.mlflow.logger import MLflowLogger
+from typing import Any
 
 
 class LazyClient:
@@ -14,7 +11,7 @@ class LazyClient:
     Lightning reads every logger's `experiment` at the start of each stage.
     """
 
-    def __init__(self, logger: "MLflowLogger", uri: str) -> None:
+    def __init__(self, logger: Any, uri: str) -> None:
         self._logger, self._uri = logger, uri
 
     @property  # type: ignore[misc]
@@ -50,7 +47,7 @@ _BY_WAY_OF_THOSE = ("log_figure", "log_image", "log_text", "log_dict")
 class _ByJournal:
     """`logger.run_id` is None offline, and in an outage. What is logged to it is not lost."""
 
-    logger: "MLflowLogger"
+    logger: Any
 
     def log_artifact(self, run_id: None, local_path: str, artifact_path: str | None = None) -> None:
         self.logger.log_artifact(local_path, artifact_path)

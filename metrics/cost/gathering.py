@@ -12,8 +12,10 @@ from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.pricing import Costs, Pricing
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.kernels import arrays, sums
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.statistics import State, Statistic
 from lightmeter.metrics.statistics.sums import bin_of
@@ -43,6 +45,8 @@ class ParameterMeans(Statistic):
     """The weighted mean of each parameter. It also counts the values that are not allowed."""
 
     parameters: Parameters
+
+    cellwise = True
 
     def stored_key(self) -> Key:
         return Key("parameter_means", self.parameters.key_options)
@@ -83,6 +87,11 @@ class Priced(Statistic):
     """A statistic of each cell's expected costs."""
 
     pricing: Pricing
+
+    cellwise = True
+
+    def width(self, layout: Layout) -> int:
+        return 1 + len(self.pricing.parameters.symbols) // 2
 
     @property
     def keywords(self) -> Collection[str]:

@@ -56,6 +56,8 @@ class MeanWeights(Statistic):
     parameters: Parameters
     weights: tuple[Rule, ...]
 
+    cellwise = True
+
     def stored_key(self) -> Key:
         options = self.parameters.key_options | {"weights": self.weights}
         return Key("mixture_weights", options, any(each.names is None for each in self.weights))

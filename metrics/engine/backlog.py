@@ -3,9 +3,9 @@
 A small batch costs dispatch, not arithmetic: copying it is cheaper than any pass over it.
 """
 
-import operator
-from collections import defaultdict
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -23,6 +23,10 @@ _WAITING = {True: 1 << 21, False: 1 << 24}  # bytes of all of a head's copies
 _WIDE = {True: 64, False: 2}  # classes from which a larger batch waits as its best classes
 _BLOCK = {True: 1 << 19, False: 1 << 21}  # cells that are read at once
 _BYTES_PER_COPY = 256  # its Python object and allocation
+
+# Its bytes in all, the backlog before its latest form, that form, the list of that form's copies,
+# and their number. Later backlogs share the list. They only append to it, so none ever changes.
+Backlog: TypeAlias = tuple[int, "Backlog | None", "Form", list[Any], int]
 
 
 class Form:
@@ -67,31 +71,38 @@ class Form:
             self._dtypes = [arrays.as_numpy(tensor.new_empty(0)).dtype for tensor in tensors]
         kinds = [(tensor.dtype, tensor.device) for tensor in (inputs, *tensors)]
         # Forms with equal keys differ only in how many rows they have.
-        self.key = repr(
-            (row_axes, self._best_along, self._shapes, kinds, batch.extras.keys(), self._constants)
-        )
+        same = row_axes, self._best_along, self._shapes, kinds, self._names, self._constants
+        self.key = sys.intern(repr(same))
 
-    def copy(self, batch: Batch) -> list[Any]:
-        """What waits of a batch, whose tensors the caller may go on to reuse."""
-        tensors, copies = [batch.inputs, batch.targets], []
-        if self._names:
-            tensors += map(batch.extras.__getitem__, self._names)
+    def added(self, backlog: Backlog | None, x: Tensor, y: Tensor, extras: Any) -> Backlog:
+        """The backlog with a copy of a batch, whose tensors the caller may go on to reuse."""
+        size, earlier, form, copies, length = backlog or (0, None, self, [], 0)
+        if form.key != self.key or length != len(copies):
+            earlier, copies = backlog, []
+        tensors = (x, y, *map(extras.__getitem__, self._names)) if extras else (x, y)
         if self._best_along is not None:
-            best, index = map(arrays.as_tensor, best_class(batch.inputs, self._best_along))
-            if not self._dtypes:  # Those two are our own, and a copy would be a launch.
-                return [best, *(tensor.detach().clone() for tensor in tensors[1:]), index]
-            tensors = [best.to(torch.promote_types(best.dtype, torch.float32)), *tensors[1:], index]
-        for tensor in tensors:
-            copies.append(
-                tensor.numpy(force=True).tobytes() if self._dtypes else tensor.detach().clone()
-            )
-        return copies
+            copies += self._with_best_class(tensors)
+        elif self._dtypes:
+            for tensor in tensors:
+                copies.append(tensor.numpy(force=True).tobytes())
+        else:
+            copies += [tensor.detach().clone() for tensor in tensors]
+        return size + self.size, earlier, self, copies, len(copies)
 
-    def join(self, copies: list[list[Any]]) -> tuple[Batch, dict[Layout, list[Reader]]]:
+    def _with_best_class(self, tensors: tuple[Tensor, ...]) -> list[Any]:
+        assert self._best_along is not None
+        best, index = best_class(tensors[0], self._best_along)
+        if self._dtypes:
+            return [arrays.as_numpy(each).tobytes() for each in (best, *tensors[1:], index)]
+        copies = [tensor.detach().clone() for tensor in tensors[1:]]
+        return [arrays.as_tensor(best), *copies, arrays.as_tensor(index)]
+
+    def join(self, copies: list[Any]) -> tuple[Batch, dict[Layout, list[Reader]]]:
         """The copies of batches of this form's key as one batch, and its readers by layout."""
         ((layout, readers),), columns = self.readers.items(), []
         shapes = self._shapes if self._best_along is None else [(-1,), *self._shapes[1:], (-1,)]
-        for at, (column, shape) in enumerate(zip(zip(*copies, strict=True), shapes, strict=True)):
+        for at, shape in enumerate(shapes):
+            column = copies[at :: len(shapes)]
             if self._dtypes:
                 joined: Any = np.frombuffer(bytearray().join(column), self._dtypes[at]).reshape(
                     shape
@@ -113,24 +124,12 @@ class Form:
         }
 
 
-class Backlog(NamedTuple):
-    """The latest batch that waits, and the backlog before it. Adding one changes no backlog."""
-
-    earlier: "Backlog | None"
-    size: int  # in bytes, with the earlier ones
-    form: Form
-    copies: list[Any]
-
-    def batches(self) -> list[tuple[Form, list[list[Any]]]]:
-        """For each set of batches that can be joined, a form and their copies."""
-        forms: dict[str, Form] = {}
-        found: dict[str, list[list[Any]]] = defaultdict(list)
-        backlog: Backlog | None = self
-        while backlog:
-            backlog, _, form, copies = backlog
-            forms[form.key] = form
-            found[form.key].append(copies)
-        return list(zip(forms.values(), map(_oldest_first, found.values()), strict=True))
-
-
-_oldest_first = operator.itemgetter(slice(None, None, -1))
+def batches_of(backlog: Backlog | None) -> Iterable[tuple[Form, list[Any]]]:
+    """For each key among a backlog's forms, one of those forms and all their copies, in order."""
+    chain, found = [], {}
+    while backlog:
+        _, backlog, form, copies, length = backlog
+        chain.append((form, copies[:length]))
+    for form, copies in reversed(chain):
+        found.setdefault(form.key, (form, []))[1].extend(copies)
+    return found.values()

@@ -12,7 +12,8 @@ from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.shapes import Layout, aligned
 from lightmeter.metrics.kernels import arrays, checks, sums
 from lightmeter.metrics.kernels.arithmetic import ratio
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 
 _SCORE_BYTES_AT_ONCE = {True: 1 << 22, False: 1 << 25}  # by whether they are on the CPU
 

@@ -16,6 +16,7 @@ from lightmeter.metrics.engine.statistic import Census, State, Statistic
 from lightmeter.metrics.kernels import arrays
 
 Name: TypeAlias = tuple[str, ...]  # keys into nested mappings
+Arguments: TypeAlias = tuple[Any, Any, dict[str, Any]]  # inputs, targets and keywords
 States: TypeAlias = dict[str, Any]  # by the statistic's key; None for one that missed some rows
 
 MAX_KEPT_SCORES = 1 << 27
@@ -87,7 +88,8 @@ class Head:
         self.keywords.update(*(each.keywords or () for each in later))
         self._faults = {key: each.faults for key, each in self.statistics.items() if each.faults}
         # Whether the statistics would make the same of the cells if all stood in one column.
-        self._pools = all(each.cellwise and each.reader and each.reader.pools for each in later)
+        by_column = any(reader.tasks or reader.column_weights for reader in self.deferred)
+        self._pools = not by_column and all(each.cellwise for each in later)
         self._forms: dict[tuple[Any, ...], Form] = {}
 
     def _key(self, statistic: Statistic, member: Member) -> str:
@@ -105,7 +107,7 @@ class Head:
             self.keys[statistic] = key
         return self.keys[statistic]
 
-    def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Batch | None:
+    def select(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Arguments | None:
         """This head's part of a call; None if its inputs or targets are None."""
         for key in self.name:
             if type(inputs) is not dict or key not in inputs:
@@ -118,22 +120,23 @@ class Head:
             if extras:  # A keyword is shared by all heads, or given by head.
                 own = {k: v.get(key) if isinstance(v, Mapping) else v for k, v in extras.items()}
                 extras = {name: value for name, value in own.items() if value is not None}
-        return Batch(inputs, targets, extras)
+        return inputs, targets, extras
 
-    def checked(self, batch: Batch) -> tuple[Batch, Form]:
-        """A batch as tensors, and its form. A wrong shape raises when it is first met."""
-        if batch.extras or not type(batch.inputs) is Tensor is type(batch.targets):
-            batch = batch.as_tensors(self.keywords)
-        x, y = batch.inputs, batch.targets
-        key: tuple[Any, ...] = x.shape, x.dtype, x.device, y.shape, y.dtype, y.device
-        for name, value in batch.extras.items():
-            is_tensor = isinstance(value, Tensor)
+    def checked(self, own: Arguments) -> tuple[Tensor, Tensor, dict[str, Any], Form]:
+        """Its part of a call as tensors, and their form. A wrong shape raises at once."""
+        x, y, extras = own
+        if extras or not type(x) is Tensor is type(y):
+            batch = Batch(x, y, extras).as_tensors(self.keywords)
+            x, y, extras = batch.inputs, batch.targets, batch.extras
+        key: Any = x.shape, x.dtype, x.is_cpu or x.device, y.shape, y.dtype, y.is_cpu or y.device
+        for name in extras:
+            is_tensor = isinstance(value := extras[name], Tensor)
             key += (name, value.shape, value.dtype, value.device) if is_tensor else (name, value)
         if (form := self._forms.get(key)) is None:
             if len(self._forms) >= 1024:  # Shapes or constants that never repeat.
                 self._forms = {}
-            form = self._forms[key] = self._form(batch)
-        return batch, form
+            form = self._forms[key] = self._form(Batch(x, y, extras))
+        return x, y, extras, form
 
     def _form(self, batch: Batch) -> Form:
         readers: dict[Layout, list[Reader]] = {}
@@ -207,7 +210,8 @@ class Head:
         """The states, with their scores rounded if they are too many. Other data would raise."""
         kept = {key: states[key] for key in self._roundable if "size" in (states.get(key) or ())}
         is_full = any(state["size"] > MAX_KEPT_SCORES for state in kept.values())
-        if is_full or (limit < math.inf and sum(a.nbytes for a in arrays.arrays_in(kept)) > limit):
+        sizes = (self.statistics[key].nbytes(state) for key, state in kept.items())
+        if is_full or (limit < math.inf and sum(sizes) > limit):
             with arrays.quietly():
                 states = states | {
                     key: self.statistics[key].rounded(state, BINS // len(kept))
@@ -226,6 +230,12 @@ class Head:
                 if entry in faults and entry != tolerated:
                     found.append((states[key][entry], faults[entry]))
         return found
+
+    def check(self, states: States, tolerated: str | None = None) -> None:
+        """Raise `ValueError` if a wrong value was counted. This reads the counts."""
+        for count, explanation in self.faults(states, tolerated):
+            if count:
+                raise ValueError(f"{self.prefix}{int(count)} {explanation}")
 
     def summaries(self, states: States, needs: dict[Name, list[str]]) -> dict[Name, list[Any]]:
         """For each member that has all it `needs`, its census and the summaries of its formula."""

@@ -36,8 +36,6 @@ class Plan:
         self, mask: Any, sample_weight: Any, lt_mask: Any, gt_mask: Any, extras: dict[str, Any]
     ) -> dict[str, Any]:
         """The keywords of a call that are not None. One that no member takes warns, once."""
-        if not extras and mask is sample_weight is lt_mask is gt_mask is None:
-            return extras
         named = zip(CELL_KEYWORDS, (mask, sample_weight, lt_mask, gt_mask), strict=True)
         extras = {name: value for name, value in (*named, *extras.items()) if value is not None}
         if not (self._warned or self.keywords is None or self.keywords.issuperset(extras)):

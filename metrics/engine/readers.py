@@ -16,7 +16,8 @@ from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.kernels import arrays, checks
 from lightmeter.metrics.kernels.argmax import best_class
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 
 FAULTS = {
     "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
@@ -50,11 +51,6 @@ class Reader:
         """Its part of the key of each statistic that it feeds."""
         lanes = {"tasks": self.tasks, "task_weights": self.column_weights, "groups": self.groups}
         return Key("real", {**lanes, "eager": self.eager})
-
-    @property
-    def pools(self) -> bool:
-        """Whether it would read the cells alike if they all stood in one column."""
-        return not (self.tasks or self.column_weights) and getattr(self, "class_dim", -1) == -1
 
     def layout(self, batch: Batch) -> Layout:
         """How the batch is laid out."""

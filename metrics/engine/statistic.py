@@ -68,6 +68,10 @@ class Statistic:
     def check_size(self, state: State) -> None:
         """Raise `ValueError` if a state that grows is past its limit."""
 
+    def nbytes(self, state: State) -> int:
+        """The bytes of a state that can be `rounded`."""
+        return 0
+
     def rounded(self, state: State, bins: int) -> State:
         """A state that grows, in so many bins instead, if that can be done."""
         return state

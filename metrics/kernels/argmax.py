@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.kernels.arrays import Array
+from lightmeter.metrics.kernels.protocol import Array
 
 _BLOCK = 256
 _SCORES_AT_ONCE = 1 << 21  # A search may copy its scores, so it is given a part at a time.

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lightmeter.metrics.kernels.arrays import Array, library, on_all_cores
+from lightmeter.metrics.kernels.arrays import library, on_all_cores
 from lightmeter.metrics.kernels.checks import known_all
+from lightmeter.metrics.kernels.protocol import Array
 
 
 def ratio(numerator: Any, denominator: Any, empty: float = 0.0, eps: float = 0.0) -> Array:

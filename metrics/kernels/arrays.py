@@ -9,13 +9,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-Array: TypeAlias = Any
+from lightmeter.metrics.kernels.protocol import Array
 
 NUMPY_ON_CPU = True  # Tests turn this off, to run on the CPU what an accelerator runs.
 NO_FLOAT64_DEVICES = {"mps"}

@@ -7,7 +7,8 @@ for. That number only grows, so the bins of some scores do not depend on how the
 from typing import TypeAlias
 
 from lightmeter.metrics.kernels import arrays, curves, sums
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 
 # Per bin its "score", its "lane", and the weights of its "positives" and its "negatives"; and how
 # many bits were "cleared". The bins that are not needed yet have no weight.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lightmeter.metrics.kernels import arrays, sums
-from lightmeter.metrics.kernels.arrays import Array
+from lightmeter.metrics.kernels.protocol import Array
 
 
 def known_all(flags: Array) -> bool:

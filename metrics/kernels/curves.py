@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightmeter.metrics.kernels import arrays, sort_keys, sums
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lightmeter.metrics.kernels.arrays import Array
 from lightmeter.metrics.kernels.curves import Curve, Runs, Scored, sort_into_runs
+from lightmeter.metrics.kernels.protocol import Array
 
 
 class Resampler:

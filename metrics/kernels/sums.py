@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.kernels.arrays import Array
+from lightmeter.metrics.kernels.protocol import Array
 
 BLAS_THREADS = 10_000  # From here NumPy's BLAS wakes threads of its own, to compete with torch's.
 

@@ -7,7 +7,8 @@ from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.maths import clipped, ratio, sigmoid
 
 

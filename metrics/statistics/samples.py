@@ -11,8 +11,9 @@ from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.curves import stable_order
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.statistics.counts import PairCounts
 
 MAX_SAMPLED_ROWS, MAX_SAMPLED_CELLS = 1 << 13, 1 << 17

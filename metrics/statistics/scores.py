@@ -15,8 +15,9 @@ from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays, bins, curves, sums
-from lightmeter.metrics.kernels.arrays import Array, library
+from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.curves import Curve, Scored
+from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.kernels.resampling import Resampler
 from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.statistics.sums import bin_of
@@ -92,6 +93,10 @@ class KeptCurve(Kept):
             parts, size = [state["bins"] for state in binned], len(first["bins"]["lane"])
             return first | merged | {"bins": bins.merged(parts, first["lanes"], size)}
         return binned[0] | merged if binned else merged
+
+    def nbytes(self, state: State) -> int:
+        parts = [*state["chunks"], state.get("bins", {})]
+        return sum([column.nbytes for part in parts for column in part.values()])
 
     def rounded(self, state: State, size: int) -> State:
         for chunks in _batched(state["chunks"]):

@@ -49,7 +49,7 @@ def mismatch(ours: Plan, theirs: Plan) -> str | None:
 
 def stored(plan: Plan, states: Mapping[Name, States]) -> dict[str, Any]:
     """States as plain data, which shares no memory with them."""
-    heads = {}
+    heads: dict[str, States] = {}
     for name in plan.heads:
         own = {key: state for key, state in states.get(name, {}).items() if state is not None}
         heads["/".join(name)] = own | (

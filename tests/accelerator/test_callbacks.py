@@ -125,10 +125,8 @@ def test_mixed_precision_changes_no_value(on_the_cpu, precision):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_the_exchange_works_over_nccl(on_the_cpu, strategy, monkeypatch):
+def test_a_strategy_over_nccl_changes_no_value(on_the_cpu, strategy, monkeypatch):
     """With one rank, so that one device will do."""
-    ranks = "lightmeter.callbacks.monitor.meters.Ranks.of"
-    monkeypatch.setattr(ranks, classmethod(lambda cls, trainer: cls(shard=0)))
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     try:
         points, _ = fit_and_test(accelerator="cuda", devices=1, strategy=strategy)

@@ -4,7 +4,9 @@ import json
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import sklearn.metrics as sk
 import torch
 import torch.distributed as dist
@@ -15,7 +17,7 @@ from pytest import approx
 from torchmetrics.classification import MulticlassF1Score
 
 from lightmeter.callbacks import MetricMonitor
-from lightmeter.metrics import CategoricalAccuracy, Running
+from lightmeter.metrics import CategoricalAccuracy, CategoricalF1, Running
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
 TRAIN, VAL = rows(96), rows(101, seed=1)
@@ -81,21 +83,31 @@ def uneven_shards_and_missing_heads(make, rank):
     return {"low": run.logger.values("test/masked/roc_ci_low")}
 
 
-def one_exchange_per_logging_point(make):
+def traffic_is_bounded(make):
+    """Ranks meet only at logging points and epoch ends, and each hears from at most two others."""
     many = MetricMonitor(kind={f"h{n}": "multiclass" for n in range(6)}, groups=4)
 
     def heads(model, outputs, batch, batch_idx):
         by_head = {k: {f"h{n}": outputs[k] for n in range(6)} for k in ("preds", "targets")}
         return outputs | by_head | {"groups": batch[1]}
 
-    counts = []
-    for callbacks in ([], [many]):
-        run = make(*callbacks, log_every_n_steps=3, limit_train_batches=8)
-        before = dist.group.WORLD._get_sequence_number_for_group()
-        run.fit(Echo(heads), loader(TRAIN, 2), loader(VAL))
-        counts.append(dist.group.WORLD._get_sequence_number_for_group() - before)
-    # Two step values, the training epoch and validation: each exchanges sizes, then contents.
-    assert counts[1] - counts[0] == 4 * 2, counts
+    names = ("send_object_list", "recv_object_list", "all_gather_object")
+    with mock.patch.multiple(dist, **{n: mock.Mock(wraps=getattr(dist, n)) for n in names}):
+        make(many, log_every_n_steps=3, limit_train_batches=8).fit(
+            Echo(heads), loader(TRAIN, 2), loader(VAL)
+        )
+        sent, received, gathered = (getattr(dist, name).call_args_list for name in names)
+    meetings = 4  # two step values, the training epoch and validation
+    assert len(sent) == meetings * (dist.get_rank() > 0)
+    assert len(received) <= 2 * meetings
+    assert [call.args[1] for call in gathered] == [dist.get_rank()]  # its shard, at set-up
+
+
+def an_error_on_one_rank_reaches_all(rank):
+    running, classes = Running(CategoricalF1()), 3 + (rank == 1)
+    running.update(torch.eye(classes), torch.arange(classes))
+    with pytest.raises(ValueError, match="classes"):
+        running.synced()
 
 
 def replicas_count_once(make, ranks):
@@ -148,7 +160,8 @@ def main(strategy, devices, nodes, device="cpu"):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     flattened_tokens(make)
     values |= uneven_shards_and_missing_heads(make, rank)
-    one_exchange_per_logging_point(make)
+    traffic_is_bounded(make)
+    an_error_on_one_rank_reaches_all(rank)
     replicas_count_once(make, ranks)
     a_plain_loop(rank, ranks, device)
     stop_and_resume(make, rank, ranks)

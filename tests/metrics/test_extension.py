@@ -203,3 +203,31 @@ def test_a_kind_gives_short_names_their_meaning():
     assert stack_of({"strict": "f1", "mcc": {"threshold": 0.9}}, "binary").mcc.threshold == 0.9
     with pytest.raises(TypeError, match="Did you mean 'mask_target'"):
         stack_of(kind="binary", options={"mask_targets": -100})
+
+
+def state_bytes(running):
+    return sum(array.nbytes for array in arrays.arrays_in(running.state_dict()))
+
+
+@pytest.mark.parametrize("data_range", [1.0, (0.1, 0.9)])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_torchmetrics_state_that_is_only_a_setting_keeps_no_batch(backend, mode, data_range):
+    theirs = torchmetrics.image.PeakSignalNoiseRatio(data_range)
+    running = Running(theirs.clone())
+    for x, y in torch.rand(20, 2, 4, 3, 16, 16):
+        theirs.update(x, y)
+        with mode():
+            running.update(x, y)
+    assert state_bytes(running) < 100
+    assert running.average == pytest.approx(theirs.compute().item())
+
+
+@pytest.mark.parametrize("make", [BinaryAUROC, torchmetrics.PearsonCorrCoef])
+def test_a_torchmetrics_object_that_keeps_its_batches_has_a_limit(make, monkeypatch):
+    monkeypatch.setattr("lightmeter.metrics.statistics.torchmetrics.MAX_KEPT_BYTES", 1 << 20)
+    running, x, y = Running(make()), torch.rand(100_000), torch.arange(100_000) % 2 * 1.0
+    y = y.long() if make is BinaryAUROC else y
+    running.update(x[:80_000], y[:80_000])
+    with pytest.raises(ValueError, match=f"{make.__name__} keeps data of every batch.* 1 MiB"):
+        running.update(x, y)
+    assert running.average == pytest.approx(make()(x[:80_000], y[:80_000]).item(), abs=1e-6)

@@ -16,7 +16,8 @@ from scipy import special
 from torch import Tensor
 
 from lightmeter.metrics.cost.algebra.formula import Value, apply
-from lightmeter.metrics.kernels.arrays import Array, quietly
+from lightmeter.metrics.kernels.arrays import quietly
+from lightmeter.metrics.kernels.protocol import Array
 
 _TAIL = 1e-9  # Little beyond this share is seen by a numerical inverse.
 

@@ -220,3 +220,28 @@ def test_least_cost_cut_of_a_running():
     assert cost.least_cost_cuts(running, "churn", "gain") == [pytest.approx(list(map(float, want)))]
     with pytest.raises(TypeError, match="EmpiricalMaxProfit"):
         cost.least_cost_cuts(running, "churn", "cost")
+
+
+def test_strategies_are_known_by_name_before_the_package_is_imported():
+    script = """
+import sys
+from lightmeter.callbacks import MetricMonitor, ThresholdTuner
+from lightmeter.metrics import MetricRegistry
+ThresholdTuner("f1"), MetricMonitor(kind="binary", options={"from_logits": True})
+names = [name for name in MetricRegistry]
+assert "Savings" in MetricRegistry and "lightmeter.metrics.cost" not in sys.modules
+assert MetricRegistry.create("savings", matrix={"fn_cost": 2, "fp_cost": 1})([1, 0], [1, 0]) == 1
+print(*names[-10:])
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == list(STRATEGIES)
+
+
+def test_a_ready_made_metric_is_changed_only_for_its_caller():
+    mine, want = cost.empcs_score.constrain("roi", 0, 0.1), cost.empcs_score([1, 0], [0.9, 0.2])
+    with pytest.raises(ValueError, match="roi"):
+        mine([1, 0], [0.9, 0.2])
+    assert cost.empcs_score([1, 0], [0.9, 0.2]) == want
+    cost.mpc_score.matrix.constrain("clv", 0, 1)
+    rebuilt = cost.CostMetric(cost.mpc_score.matrix, "max_profit")
+    assert rebuilt([1, 0], [0.9, 0.2]) == cost.mpc_score([1, 0], [0.9, 0.2])

@@ -1,0 +1,95 @@
+"""An update takes at most 256 MiB beyond its inputs and its state. `meta` tensors weigh nothing."""
+
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from lightmeter import metrics as m
+from lightmeter.callbacks import MetricMonitor, MetricReport
+from lightmeter.metrics import Snapshot
+from tests.metrics.catalogue import REGISTERED, Case, cases
+from tests.metrics.oracles import is_spectral
+
+LIMIT = 256 << 20
+
+
+class Peak(TorchDispatchMode):
+    """The bytes that operators have allocated and that are still held: now, and at most."""
+
+    now = most = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if torch.is_tensor(t)}
+        for storage in (t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)):
+            if id(storage) not in given:
+                self.now += storage.nbytes()
+                self.most = max(self.most, self.now)
+                weakref.finalize(storage, self.free, storage.nbytes())
+        return result
+
+    def free(self, size):
+        self.now -= size
+
+
+def beyond_state(snapshot, inputs, targets, **extras):
+    with Peak() as peak:
+        snapshot = snapshot.updated(inputs, targets, extras).reduced()
+    return peak.most - peak.now
+
+
+def with_gaps(shape, dtype):
+    """No reshape that joins two of its axes is a view."""
+    padded = torch.empty([size + 1 for size in shape], dtype=dtype, device="meta")
+    return padded[tuple(map(slice, shape))]
+
+
+def large_batch(case, dtype):
+    """One row alone is several blocks, and a float64 copy of the inputs is past the limit."""
+    small = case.batch(4)
+    classes = [5] if small["inputs"].ndim > small["targets"].ndim else []
+    columns = 2 if "tasks" in case.options else 1024 if is_spectral(case.cls) else 1
+    shape = [2, 2, (2 if classes else 9) * 2**20 // columns, *[columns] * (columns > 1)]
+    if issubclass(case.cls, m.regression.Agreement) and columns == 1:
+        shape = [shape[-1] * 4]
+    batch = {name: with_gaps(shape, column.dtype) for name, column in small.items()}
+    groups = with_gaps(shape[:1], torch.long)
+    return batch | {"inputs": with_gaps(shape + classes, dtype), "groups": groups}
+
+
+@pytest.mark.parametrize("cls", REGISTERED, ids=lambda cls: cls.__name__)
+def test_every_metric_and_what_the_report_adds_to_it(cls):
+    for case, dtype in (Case(cls, {}), torch.float64), (list(cases(cls))[-1], torch.bfloat16):
+        spec = MetricMonitor([case.metric()]).spec
+        extra = MetricReport(from_logits=True).extra_statistics(spec, "test")
+        snapshot = Snapshot.empty(spec.members, 2, extra)
+        taken = beyond_state(snapshot, **large_batch(case, dtype))
+        assert taken < LIMIT, case
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_language_models_shifted_logits_are_not_copied(dtype):
+    logits = torch.empty(4, 2049, 128_000, dtype=dtype, device="meta")[:, :-1]
+    tokens = torch.empty(4, 2049, dtype=torch.long, device="meta")[:, 1:]
+    names = ["perplexity", "accuracy", "f1", "brier_score", "ece", "top_k_accuracy"]
+    spec = MetricMonitor(names, kind="multiclass", options={"from_logits": True}).spec
+    snapshot = Snapshot.empty(spec.members, extra=MetricReport().extra_statistics(spec, "val"))
+    assert beyond_state(snapshot, logits, tokens) < LIMIT
+
+
+@pytest.mark.parametrize("kind", ["binary", "multiclass"])
+def test_rounding_the_scores_of_a_segmentation_batch(kind):
+    options = {"from_logits": True, "class_dim": 1}
+    empty = MetricMonitor(["auroc"], kind=kind, options=options).spec.empty
+    masks = torch.empty(8, 1024, 512, dtype=torch.long, device="meta")
+    scores = torch.empty((8, 4, 1024, 512) if kind == "multiclass" else masks.shape, device="meta")
+    assert beyond_state(empty, scores, masks, sample_weight=masks.float()) < LIMIT
+
+
+def test_the_measure_sees_a_copy():
+    images = torch.empty(2**26, device="meta")
+    snapshot = Snapshot.empty(m.MetricStack(torch.nn.L1Loss()).members())
+    assert beyond_state(snapshot, images, images) >= LIMIT
