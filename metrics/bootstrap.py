@@ -90,8 +90,8 @@ def _refuse_if_too_large(head: Head, own: Arguments) -> None:
     except ValueError as error:
         raise ValueError(f"{head.prefix}{error}") from None
     for member in head.members:
-        own = [states[key] for key in plain.plan.heads[()].needs[member.name]]
-        size = sum(math.prod(getattr(v, "shape", ())) for state in own for v in state.values())
+        needed = [states[key] for key in plain.plan.heads[()].needs[member.name]]
+        size = sum(math.prod(getattr(v, "shape", ())) for state in needed for v in state.values())
         if size > MAX_NUMBERS:
             raise ValueError(
                 f"Intervals keep {BUCKETS} copies of each state, up to {MAX_NUMBERS} numbers, but "

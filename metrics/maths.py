@@ -9,10 +9,11 @@ from lightmeter.metrics.kernels.arithmetic import (
     where,
 )
 from lightmeter.metrics.kernels.arrays import as_tensor, count_rows
-from lightmeter.metrics.kernels.protocol import Array
+from lightmeter.metrics.kernels.protocol import Array, HostArray
 
 __all__ = [
     "Array",
+    "HostArray",
     "as_tensor",
     "clipped",
     "count_rows",

@@ -134,7 +134,9 @@ class CategoricalCalibrationError(CalibrationError, ClassProbabilityMetric):
 
 
 def _mean(
-    metric: BinaryMetric | ClassProbabilityMetric, name: str, value: Callable[..., Array]
+    metric: BinaryMetric | ClassProbabilityMetric,
+    name: str,
+    value: Callable[..., Array | tuple[Array, Array]],
 ) -> Mean:
     key = Key(name, {"logits": metric.from_logits})
     return Mean(metric.reader, value, (metric.from_logits,), cellwise=True, key=key)

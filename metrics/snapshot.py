@@ -144,14 +144,14 @@ class Snapshot(NamedTuple):
 
     def _with(self, name: Name, new: States, device: torch.device | None) -> "Snapshot":
         """With further states of a head. What is on the host follows what is on a device."""
-        plan, states, own, *rest = self
+        plan, states, own = self.plan, self.states, self.device
         if device != own:
             if device:
                 states = arrays.moved(states, device)
             else:
                 new, device = arrays.moved(new, own), own
         states = states | {name: plan.heads[name].merge(states.get(name, {}), new)}
-        return Snapshot(plan, states, device, *rest)
+        return Snapshot(plan, states, device, self.backlogs, self.classes, self.mean_loss)
 
     def _with_eager(self, name: Name, batch: Batch) -> "Snapshot":
         states = self.plan.heads[name].reduce_eagerly(batch)
@@ -227,7 +227,8 @@ class Snapshot(NamedTuple):
 
     def scores(self, parts: bool = True) -> dict[Name, Score]:
         """Each metric's `Score`, after raising for wrong values; with or without its `parts`."""
-        own, found = self.to(None), {}
+        own = self.to(None)
+        found: dict[Name, Score] = {}
         for name, head in self.plan.heads.items():
             head.check(states := own.states.get(name, {}))
             with arrays.quietly():

@@ -9,7 +9,7 @@ from lightmeter.callbacks.report.findings import Chart, printable
 from lightmeter.callbacks.report.heads import HeadResults, chart_statistics, decisions
 from lightmeter.callbacks.report.tables import names_for
 from lightmeter.metrics import BinaryAUROC
-from lightmeter.metrics.maths import Array, ratio
+from lightmeter.metrics.maths import Array, HostArray, ratio
 from lightmeter.metrics.statistics import Curve, KeptClassScores, State
 from lightmeter.metrics.statistics.sums import bin_of
 
@@ -101,12 +101,14 @@ def _of_values(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterat
         yield _chart(f"residuals{suffix}", "Residuals", "points", axes, data, names, note, zero)
 
 
-def _matrix(pairs: Array, names: Sequence[Any], note: str) -> Chart:
+def _matrix(pairs: HostArray, names: Sequence[Any], note: str) -> Chart:
     axes, named = ["Predicted", "True"], dict(enumerate(names))
     return _chart("confusion", "Confusion matrix", "matrix", axes, [pairs], named, note)
 
 
-def _confused(pair: Array, weight: Array, names: Sequence[Any], note: str) -> Iterator[Chart]:
+def _confused(
+    pair: HostArray, weight: HostArray, names: Sequence[Any], note: str
+) -> Iterator[Chart]:
     """The commonest errors. A pair is numbered as a cell of the confusion matrix."""
     distinct, index = np.unique(pair.ravel(), return_inverse=True)
     true, predicted = np.divmod(distinct, len(names))
@@ -151,7 +153,7 @@ def _calibration(bins: State, axes: list[str], note: str) -> Chart:
     return _chart("calibration", "Calibration", "lines", axes, data, {}, note, _DIAGONAL)
 
 
-def _cost(costs: Array, cuts: Sequence[float], has_tasks: bool) -> Chart:
+def _cost(costs: HostArray, cuts: Sequence[float], has_tasks: bool) -> Chart:
     mean = np.nanmean(costs, 0)
     data = [[np.linspace(0, 1, len(mean)), mean]]
     note = "Dashed: the thresholds in use." * bool(cuts) + " The mean of the tasks." * has_tasks
@@ -166,11 +168,11 @@ def _weakest(values: Array, most: int, what: str) -> tuple[list[int], str]:
     return lanes, f"The {most} weakest of {defined:,} {what}." if defined > most else ""
 
 
-def _in_turn(first: Array, second: Array) -> Array:
+def _in_turn(first: Array, second: Array) -> HostArray:
     return np.stack([first, second], 1).ravel()
 
 
-def _thinned(x: Array, y: Array) -> list[Array]:
+def _thinned(x: HostArray, y: HostArray) -> list[HostArray]:
     """At most about `MAX_CORNERS` of a line's points, evenly spaced along it."""
     if len(x) <= MAX_CORNERS:
         return [x, y]

@@ -18,7 +18,7 @@ def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
     has_classes = head.metrics and head.metrics[0].kind == "multiclass" and not head.nans
     if has_classes and (totals := head.summary(ClassCounts(head.metrics[0].reader))):
         counts = Counts(*(count.sum(0) for count in totals.counts))
-        columns = {
+        columns: dict[str, Any] = {
             "precision": outcomes.precision(counts, 0),
             "recall": outcomes.recall(counts, 0),
             "f1": outcomes.f_beta(counts, 1, 0),

@@ -184,7 +184,7 @@ class BaseMetric(BinaryMetric):
         batch = batch.as_tensors(self._empty.keywords or ())
         return self.reader.read(batch, self.reader.layout(batch))
 
-    def _rates(self, cells: Cells, snapshot: Snapshot) -> Array:
+    def _rates(self, cells: Cells, snapshot: Snapshot) -> Any:
         census, *summaries = snapshot.summaries(())
         defined = (census["support"] > 0) & (census.get("nans", 0) == 0)
         rates = self.rate(cells, *summaries)

@@ -11,7 +11,7 @@ from lightmeter.metrics.cost.base import BaseMetric
 from lightmeter.metrics.cost.prebuilt import prebuilt
 from lightmeter.metrics.cost.strategies.empirical import Rankings
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.maths import Array
+from lightmeter.metrics.maths import HostArray
 from lightmeter.metrics.running import Running
 from lightmeter.metrics.statistics.cuts import Cut, Cuts
 
@@ -87,7 +87,7 @@ def least_cost_cuts(running: Running, *path: str) -> list[Cut]:
     return [undefined if nans else cut for cut, nans in zip(cuts, spoilt, strict=True)]
 
 
-def _rows(y_true: Any, y_score: Any, both_classes: bool = True) -> tuple[Array, Array]:
+def _rows(y_true: Any, y_score: Any, both_classes: bool = True) -> tuple[HostArray, HostArray]:
     labels, scores = (
         arrays.as_tensor(values).detach().cpu().double().numpy().squeeze()
         for values in (y_true, y_score)
@@ -106,11 +106,13 @@ def _rows(y_true: Any, y_score: Any, both_classes: bool = True) -> tuple[Array, 
     return labels.reshape(-1), scores.reshape(-1)
 
 
-def _cuts(labels: Array, scores: Array) -> Cuts | None:
+def _cuts(labels: HostArray, scores: HostArray) -> Cuts | None:
     return None if np.isnan(scores).any() else Cuts.of(scores, np.ones(len(scores)), labels)
 
 
-def _decisions(owner: str, y_true: Any, y_pred: Any, costs: dict[str, Any]) -> tuple[Array, Array]:
+def _decisions(
+    owner: str, y_true: Any, y_pred: Any, costs: dict[str, Any]
+) -> tuple[HostArray, HostArray]:
     metric = prebuilt("expected_cost_loss")
     naming.refuse_unknown(owner, costs, sorted(metric.parameter_names))
     labels, scores = _rows(y_true, y_pred)

@@ -237,7 +237,7 @@ def _as_weight(weight: Any) -> Rule:
     return Rule.of(weight if is_function else Formula.of(parsing.expression(weight)))
 
 
-def _weighted(weights: Sequence[Array], values: Sequence[Array]) -> Array:
+def _weighted(weights: Sequence[Array], values: Sequence[Array]) -> Any:
     """The weighted sum, to which a component of weight 0 adds nothing even if it is undefined."""
     return sum(w * where(w != 0, v, 0) for w, v in zip(weights, values, strict=True))
 

@@ -12,7 +12,7 @@ from lightmeter.metrics.cost.algebra.formula import Value, Values
 from lightmeter.metrics.cost.algebra.terms import Term
 from lightmeter.metrics.cost.algebra.variables import RandomVariable
 from lightmeter.metrics.cost.parameters import Parameters
-from lightmeter.metrics.maths import Array
+from lightmeter.metrics.maths import HostArray
 
 
 class Costs(NamedTuple):
@@ -65,7 +65,7 @@ class Pricing:
 
     def polynomials(self, values: Values) -> Costs:
         """Each cost's coefficients, from the constant up to `degree`."""
-        coefficients: Array = np.zeros((4, (self.degree or 0) + 1))
+        coefficients: HostArray = np.zeros((4, (self.degree or 0) + 1))
         for row, terms in zip(coefficients, self.terms, strict=True):
             for term in terms:
                 row[sum(term.powers or ())] += term.coefficient(values)

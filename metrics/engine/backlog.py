@@ -126,7 +126,8 @@ class Form:
 
 def batches_of(backlog: Backlog | None) -> Iterable[tuple[Form, list[Any]]]:
     """For each key among a backlog's forms, one of those forms and all their copies, in order."""
-    chain, found = [], {}
+    chain = []
+    found: dict[str, tuple[Form, list[Any]]] = {}
     while backlog:
         _, backlog, form, copies, length = backlog
         chain.append((form, copies[:length]))

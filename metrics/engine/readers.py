@@ -6,6 +6,7 @@ also holds each lane's `support` and its predictions that are `nans` or `infinit
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -114,7 +115,7 @@ class Reader:
         cells.inputs = _floating(inputs)
         return None if checks.known_finite(inputs) else cells.inputs
 
-    def _weight(self, cells: Cells) -> Array:
+    def _weight(self, cells: Cells) -> Any:
         is_given = "sample_weight" in cells.batch.extras
         weight = arrays.real(cells.extra("sample_weight")) if is_given else None
         if self.column_weights is None:

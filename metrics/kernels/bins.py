@@ -4,7 +4,7 @@ A bin is a float32 whose last bits are cleared: as few as leave no more bins tha
 for. That number only grows, so the bins of some scores do not depend on how they were batched.
 """
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from lightmeter.metrics.kernels import arrays, curves, sums
 from lightmeter.metrics.kernels.arrays import library
@@ -33,15 +33,15 @@ def merged(parts: list[Bins], lanes: int, size: int) -> Bins:
     """The parts together in `size` bins, which must be at least two for each lane."""
     xp = library(parts[0]["score"])
 
-    def joined(name: str) -> Array:
+    def joined(name: str) -> Any:
         return xp.concatenate([part[name] for part in parts])
 
     score, lane = joined("score"), joined("lane")
     order = curves.falling_order(score, lane, lanes)
     bits, lane = (score[order] + 0).view(xp.int32), lane[order]  # -0.0 + 0 is 0.0
     # The bits in which neighbours differ. Those of two lanes never share a bin.
-    gaps = arrays.cast(bits[1:] ^ bits[:-1], "int64") & 0xFFFFFFFF
-    gaps = gaps | arrays.cast(lane[1:] != lane[:-1], "int64") << 32
+    gaps: Any = arrays.cast(bits[1:] ^ bits[:-1], "int64") & 0xFFFFFFFF
+    gaps = gaps | arrays.cast(lane[1:] != lane[:-1], "int64") * 2**32
     needed = arrays.full(1, 0, gaps)
     for step in (16, 8, 4, 2, 1):  # a search by halves, whose answer stays on the device
         needed = needed + step * (sums.count(gaps >> (needed + step - 1) != 0) >= size)

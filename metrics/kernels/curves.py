@@ -132,7 +132,7 @@ def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
     keys.sort()
     flat = keys.reshape(-1)
     first, before, before_lane = _positive_runs(flat, cells)
-    step_fp = np.zeros(len(first))
+    step_fp: Any = np.zeros(len(first))
     (tied,) = (flat[1:] ^ flat[:-1] == 1).nonzero()  # a score that both labels have
     if len(tied):
         start = tied[tied % cells < cells - 1] + 1

@@ -1,9 +1,11 @@
 """The curves of many reweightings of the same scores, from one sort. All is on the host."""
 
+from typing import Any
+
 import numpy as np
 
 from lightmeter.metrics.kernels.curves import Curve, Runs, Scored, sort_into_runs
-from lightmeter.metrics.kernels.protocol import Array
+from lightmeter.metrics.kernels.protocol import Array, HostArray
 
 
 class Resampler:
@@ -25,7 +27,7 @@ class Resampler:
             for flags in (cells.positive, cells.negative)
         ]
 
-    def __call__(self, weights: Array) -> Curve:
+    def __call__(self, weights: Any) -> Curve:
         (step_tp, tp, positives), (step_fp, fp, negatives) = (
             side.sums(weights) for side in self._sides
         )
@@ -39,17 +41,23 @@ class _Side:
     """The cells of one label in ranked order, and where each step and each lane falls in them."""
 
     def __init__(
-        self, flags: Array, group: Array, weight: Array | None, runs: Runs, steps: Array, lanes: int
+        self,
+        flags: Array,
+        group: HostArray,
+        weight: Array | None,
+        runs: Runs,
+        steps: HostArray,
+        lanes: int,
     ) -> None:
         is_own = flags[runs.order]
-        cells, run = runs.order[is_own], runs.run[is_own]
+        cells, run = runs.order[is_own], np.asarray(runs.run[is_own])
         self._group = group[cells]
         self._weight = None if weight is None else weight.ravel()[cells]
         self._starts, self._ends = run.searchsorted(steps), run.searchsorted(steps, "right")
-        self._lane_bounds = runs.lane[run].searchsorted(np.arange(lanes + 1))
+        self._lane_bounds = np.searchsorted(runs.lane[run], np.arange(lanes + 1))
         self._lane_starts = self._lane_bounds[runs.lane[steps]] if lanes > 1 else None
 
-    def sums(self, weights: Array) -> tuple[Array, Array, Array]:
+    def sums(self, weights: Any) -> tuple[HostArray, HostArray, HostArray]:
         """Over all replicates: the weight at each step, at or above it, and in each lane."""
         own = weights.take(self._group, 1)
         running = np.zeros((len(weights), own.shape[1] + 1))

@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.curves import sort_into_runs, stable_order
-from lightmeter.metrics.maths import Array, sigmoid
+from lightmeter.metrics.maths import Array, HostArray, sigmoid
 
 ROUNDING = 1e-12  # Sums this close, for their size, are equal: the smaller cut wins.
 
@@ -26,12 +26,12 @@ class Cut(NamedTuple):
 class Cuts:
     """Every cut of some rows, from acting on nobody to acting on all, with running totals."""
 
-    threshold: Array
-    weight: Array
-    gain: Array
+    threshold: HostArray
+    weight: HostArray
+    gain: HostArray
 
     @classmethod
-    def of(cls, scores: Array, weight: Array, gain: Array) -> "Cuts":
+    def of(cls, scores: HostArray, weight: HostArray, gain: HostArray) -> "Cuts":
         """The cuts of flat arrays of rows, whose weights are above 0."""
         if not len(scores):
             return cls(np.full(1, math.nan), np.zeros(1), np.zeros(1))
@@ -52,14 +52,14 @@ class Cuts:
         rate, gain = self.weight[at] / self.weight[-1], self.gain[at] / self.weight[-1]
         return Cut(float(self.threshold[at]), float(rate), float(gain))
 
-    def threshold_at(self, rate: Array) -> Array:
+    def threshold_at(self, rate: HostArray | float) -> HostArray:
         """The threshold of the cut whose share is nearest to each rate."""
         midway = (self.weight[1:] + self.weight[:-1]) / 2
         found = self.threshold[np.searchsorted(midway, (rate - ROUNDING) * self.weight[-1])]
         return np.where(np.isnan(rate), math.nan, found)
 
 
-def by_lane(lane: Array, lanes: int, weight: Array, *columns: Array) -> list[list[Array]]:
+def by_lane(lane: Array, lanes: int, weight: Array, *columns: Array) -> list[list[HostArray]]:
     """Per lane, the weights and other columns of its cells, without those of weight 0."""
     lane, weight, *rest = (
         array.reshape(-1)
@@ -79,6 +79,6 @@ def cuts_of_cells(cells: Cells) -> list[Cuts]:
     return [Cuts.of(scores, weight, positive) for weight, scores, positive in lanes]
 
 
-def _above(falling: Array) -> Array:
+def _above(falling: Array) -> Any:
     """A threshold that none of the scores reaches."""
     return np.where(falling[:1] < 1, 1.0, math.inf) if len(falling) else math.nan

@@ -100,7 +100,9 @@ class ClassSample(Sample):
         kept = {"labels": cells.labels[rows], "predicted": cells.inputs[rows]}
         if (classes := self.width(cells.layout)) > 1:
             scores = cells.scores.reshape(-1, cells.tasks, classes)[arrays.as_tensor(rows)]
-            scores = arrays.real(scores) if classes <= MAX_CURVES else scores.float()
+            scores = (
+                arrays.as_tensor(arrays.real(scores)) if classes <= MAX_CURVES else scores.float()
+            )
             scores = (scores.softmax(-1) if self.from_logits else scores).nan_to_num()
             kept["confidence"] = arrays.as_array(scores.amax(-1))
             if classes * cells.tasks <= MAX_CURVES:
@@ -116,5 +118,5 @@ class FewPairCounts(PairCounts):
         fits = cells.lanes * cells.layout.classes**2 <= MAX_PAIRS
         return super().from_batch(cells) if fits else {}
 
-    def finish(self, state: State) -> Array:
+    def finish(self, state: State) -> Any:
         return super().finish(state) if state else None

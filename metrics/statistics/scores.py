@@ -172,7 +172,7 @@ class KeptClassScores(KeptCurve):
         positive = labels == each
         if weight is not None:
             weight = library(weight).broadcast_to(weight[..., None], scores.shape)
-        flat = [
+        flat: list[Any] = [
             None if array is None else array.reshape(rows, tasks * classes)
             for array in (scores, positive, (labels >= 0) & ~positive, weight)
         ]

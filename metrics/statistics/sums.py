@@ -19,7 +19,7 @@ class Mean(Statistic):
     `key`, its state is stored under its metric's name and settings.
     """
 
-    value: Callable[..., Array]
+    value: Callable[..., Array | tuple[Array, Array]]
     options: tuple[Any, ...] = ()
     reads: tuple[str, ...] | None = ()
     cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]

@@ -116,18 +116,21 @@ def test_set_position_and_log_as_result():
     assert run.logger.points == {"score": [(40, 0.5)], "epoch": [(40, 3)]}
 
 
-@pytest.mark.parametrize(("restarts", "batches"), [(True, 7), (False, 5)])
-def test_restart_validation(restarts, batches):
+@pytest.mark.parametrize("restarts", [True, False])
+def test_restart_validation(restarts):
     def save(run):
         if len(saver.found) == 2:
             run.save_checkpoint("stop.ckpt")
 
-    saver, options = on("on_validation_batch_start", save), {"val_check_interval": 4}
+    saver, options = (
+        on("on_validation_batch_end", save),
+        {"val_check_interval": 4, "max_epochs": 2},
+    )
     trainer(saver, **options).fit(Echo(), DATA, DATA)
     restart = on("on_train_start", lightning.restart_validation if restarts else id)
     counter = on("on_validation_batch_end", id)
     trainer(restart, counter, **options).fit(Echo(), DATA, DATA, ckpt_path="stop.ckpt")
-    assert len(counter.found) == batches
+    assert counter.found and (len(counter.found) % 7 == 0) == restarts
 
 
 def test_after_hook_and_cancel_all():

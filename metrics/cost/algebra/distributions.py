@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lightmeter.metrics.cost.algebra.formula import Value, apply
 from lightmeter.metrics.kernels.arrays import quietly
-from lightmeter.metrics.kernels.protocol import Array
+from lightmeter.metrics.kernels.protocol import HostArray
 
 _TAIL = 1e-9  # Little beyond this share is seen by a numerical inverse.
 
@@ -27,7 +27,7 @@ class Distribution:
 
     requires: ClassVar[tuple[str, ...]] = ()  # conditions on the arguments
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         """The values below which these shares of the probability lie."""
         raise NotImplementedError
 
@@ -35,7 +35,7 @@ class Distribution:
         """E[X**k]."""
         raise NotImplementedError
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         """E[X**k; X <= x], for any x from -inf to inf."""
         raise NotImplementedError
 
@@ -48,13 +48,13 @@ class Uniform(Distribution):
     high: Value
     requires = ("low < high",)
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return self.low + (self.high - self.low) * share
 
     def moment(self, k: int) -> Value:
         return _sum_of_monomials(k, self.low, self.high) / (k + 1)
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         x = x.clip(self.low, self.high)
         return Uniform(self.low, x).moment(k) * (x - self.low) / (self.high - self.low)
 
@@ -68,7 +68,7 @@ class Triangular(Distribution):
     mode: Value
     requires = ("low < high", "low <= mode <= high")
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         width, rise, fall = self.high - self.low, self.mode - self.low, self.high - self.mode
         rising = self.low + np.sqrt(share * width * rise)
         return np.where(
@@ -78,8 +78,8 @@ class Triangular(Distribution):
     def moment(self, k: int) -> Value:
         return 2 * _sum_of_monomials(k, self.low, self.high, self.mode) / ((k + 1) * (k + 2))
 
-    def moment_below(self, k: int, x: Array) -> Array:
-        def tail(end: float) -> Array:  # The mass between an end and x is a triangle too.
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
+        def tail(end: float) -> HostArray:  # The mass between an end and x is a triangle too.
             area = (x - end) ** 2 / ((self.high - self.low) * abs(self.mode - end) or 1)
             return area * Triangular(end, x, x).moment(k)
 
@@ -97,13 +97,13 @@ class Beta(Distribution):
     beta: Value
     requires = ("alpha > 0", "beta > 0")
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return special.betaincinv(self.alpha, self.beta, share)
 
     def moment(self, k: int) -> Value:
         return math.prod((self.alpha + i) / (self.alpha + self.beta + i) for i in range(k))
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         return self.moment(k) * special.betainc(self.alpha + k, self.beta, x.clip(0, 1))
 
 
@@ -115,13 +115,13 @@ class Normal(Distribution):
     sd: Value
     requires = ("sd > 0",)
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return self.mean + self.sd * special.ndtri(share)
 
     def moment(self, k: int) -> Value:
         return self._by_parts(k, 1.0, 0.0, 0.0)
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         z = ((x - self.mean) / self.sd).clip(-40, 40)
         density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
         return self._by_parts(k, special.ndtr(z), self.mean + self.sd * z, density)
@@ -142,13 +142,13 @@ class LogNormal(Distribution):
     sd: Value
     requires = ("sd > 0",)
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return np.exp(Normal(self.mean, self.sd).quantile(share))
 
     def moment(self, k: int) -> Value:
         return apply("exp", k * self.mean + (k * self.sd) ** 2 / 2)
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         z = (np.log(x.clip(0)) - self.mean) / self.sd
         return self.moment(k) * special.ndtr(z - k * self.sd)
 
@@ -161,13 +161,13 @@ class Gamma(Distribution):
     scale: Value
     requires: ClassVar[tuple[str, ...]] = ("shape > 0", "scale > 0")
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return self.scale * special.gammaincinv(self.shape, share)
 
     def moment(self, k: int) -> Value:
         return math.prod((self.shape + i) * self.scale for i in range(k))
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         return self.moment(k) * special.gammainc(self.shape + k, x.clip(0) / self.scale)
 
 
@@ -197,7 +197,7 @@ class Weibull(Distribution):
     shape: Value
     requires = ("scale > 0", "shape > 0")
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return self.scale * (-np.log1p(-share)) ** (1 / self.shape)
 
     def moment(self, k: int) -> Value:
@@ -205,7 +205,7 @@ class Weibull(Distribution):
         gamma = order.lgamma().exp() if isinstance(order, Tensor) else special.gamma(order)
         return self.scale**k * gamma
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         reduced = (x.clip(0) / self.scale) ** self.shape
         return self.moment(k) * special.gammainc(1 + k / self.shape, reduced)
 
@@ -218,14 +218,14 @@ class Pareto(Distribution):
     shape: Value
     requires = ("minimum > 0", "shape > 0")
 
-    def quantile(self, share: Array) -> Array:
+    def quantile(self, share: HostArray) -> HostArray:
         return self.minimum * (1 - share) ** (-1 / self.shape)
 
     def moment(self, k: int) -> Value:
         margin = apply("maximum", self.shape - k, 0.0)
         return apply("divide", self.shape * self.minimum**k, margin)
 
-    def moment_below(self, k: int, x: Array) -> Array:
+    def moment_below(self, k: int, x: HostArray) -> HostArray:
         return self.moment(k) * (1 - (self.minimum / x.clip(self.minimum)) ** (self.shape - k))
 
 

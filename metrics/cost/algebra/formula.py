@@ -13,9 +13,8 @@ from torch import Tensor
 
 from lightmeter.metrics.cost.algebra.parsing import Expression
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.maths import Array
 
-Value: TypeAlias = Array  # or a float, which holds for every cell
+Value: TypeAlias = Any  # a float, or an array with a value for each cell
 Values: TypeAlias = Mapping[str, Value]
 _Tree: TypeAlias = Any  # a number, a name, or (function, *arguments)
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import sympy
@@ -51,7 +51,7 @@ class Term:
         total: Value = 0.0
         step = max(1, _VALUES_AT_ONCE // max(1, int(np.prod(like.shape))))
         for start in range(0, len(weights), step):
-            parts = [
+            parts: list[Any] = [
                 array[start : start + step, None, None] for array in (weights, *draws.values())
             ]
             if isinstance(like, Tensor):

@@ -13,7 +13,7 @@ from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.distributions import CLOSED_FORMS, Distribution, inverted
 from lightmeter.metrics.cost.algebra.formula import Formula, Values
 from lightmeter.metrics.cost.algebra.parsing import Expression
-from lightmeter.metrics.maths import Array
+from lightmeter.metrics.maths import HostArray
 
 _TANH_SINH_RANGE = 3.1  # Beyond it, a share rounds to 1.
 
@@ -64,7 +64,7 @@ class RandomVariable:
         """Its distribution, if the family has closed forms."""
         return CLOSED_FORMS[self.family](*(argument(values) for argument in self.arguments))
 
-    def at(self, grid: "Grid", axis: int, values: Values) -> Array:
+    def at(self, grid: "Grid", axis: int, values: Values) -> HostArray:
         """Its value at each point of a grid, for parameters that are plain numbers."""
         arguments = tuple(float(argument(values)) for argument in self.arguments)
         return _quantiles(self.family, arguments, grid, axis)
@@ -79,7 +79,7 @@ class Grid(NamedTuple):
     seed: int = 0
 
     @functools.lru_cache(maxsize=16)  # noqa: B019 (the key is four plain values)
-    def points(self) -> tuple[Array, Array]:
+    def points(self) -> tuple[HostArray, HostArray]:
         """The points as (axes, points), and their weights."""
         if self.method == "quad":
             # The tanh-sinh rule: evenly fine in the middle, and ever finer towards the tails.
@@ -115,7 +115,7 @@ def plain(expression: Expression) -> Expression:
 
 
 @functools.lru_cache(maxsize=32)
-def _quantiles(family: str, arguments: tuple[float, ...], grid: Grid, axis: int) -> Array:
+def _quantiles(family: str, arguments: tuple[float, ...], grid: Grid, axis: int) -> HostArray:
     shares = grid.points()[0][axis]
     if family in CLOSED_FORMS:
         return CLOSED_FORMS[family](*arguments).quantile(shares)

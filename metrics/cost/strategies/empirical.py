@@ -16,7 +16,7 @@ from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.arrays import library
-from lightmeter.metrics.kernels.protocol import Array
+from lightmeter.metrics.kernels.protocol import Array, HostArray
 from lightmeter.metrics.statistics import Kept, State, Statistic
 from lightmeter.metrics.statistics.cuts import ROUNDING, Cuts, by_lane
 
@@ -27,8 +27,8 @@ class Ranking(NamedTuple):
     """One lane's cuts by score, and the weight and gain of each of its rows."""
 
     cuts: Cuts
-    weight: Array
-    gain: Array
+    weight: HostArray
+    gain: HostArray
 
 
 class Rankings(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from lightmeter.metrics.kernels import arrays
-from lightmeter.metrics.maths import Array
+from lightmeter.metrics.maths import HostArray
 from lightmeter.metrics.statistics import Curve
 from lightmeter.metrics.statistics.cuts import ROUNDING
 
@@ -18,7 +18,7 @@ _TINY = np.finfo(float).tiny
 class Frontier:
     """Of some nested cuts, those that take the most of one class for the least of the other."""
 
-    def __init__(self, wanted: Array, unwanted: Array) -> None:
+    def __init__(self, wanted: HostArray, unwanted: HostArray) -> None:
         """From each class's running total."""
         wanted, unwanted = np.concatenate([[0.0], wanted]), np.concatenate([[0.0], unwanted])
         steps = wanted[1:] - wanted[:-1]
@@ -33,7 +33,7 @@ class Frontier:
             self.prices = pooled["x"][corners[:-1]]
         self.wanted, self.unwanted = wanted[corners], unwanted[corners]
 
-    def best(self, gain: Array, loss: Array) -> tuple[Array, Array]:
+    def best(self, gain: HostArray, loss: HostArray) -> tuple[HostArray, HostArray]:
         """The smallest best cut, if a wanted row gains `gain` and any other loses `abs(loss)`."""
         corner = self.prices.searchsorted(gain * (1 - ROUNDING) / (abs(loss) + _TINY))
         return self.wanted[corner], self.unwanted[corner]
@@ -42,7 +42,7 @@ class Frontier:
 class Hull:
     """The hull of one lane. Its lower half is found only if acting on negatives can pay."""
 
-    def __init__(self, steps: list[Array], positives: float, negatives: float) -> None:
+    def __init__(self, steps: list[HostArray], positives: float, negatives: float) -> None:
         self._tp, self._fp, self._step_tp, self._step_fp = steps
         self.positives, self.negatives = positives, negatives
         self.weight = positives + negatives
@@ -55,7 +55,7 @@ class Hull:
         fp = np.append(self._fp - self._step_fp, self.negatives)
         return Frontier(fp, tp)
 
-    def best(self, on_positive: Array, on_negative: Array) -> tuple[Array, Array]:
+    def best(self, on_positive: HostArray, on_negative: HostArray) -> tuple[HostArray, HostArray]:
         """The true and false positives of the best cut, for each pair of gains from acting."""
         tp, fp = self.upper.best(on_positive, on_negative)
         if (pays := on_negative > 0).any():

@@ -21,7 +21,7 @@ from lightmeter.metrics.cost.strategies.scenarios import Scenarios
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.sums import sums_by_index
-from lightmeter.metrics.maths import Array, sigmoid
+from lightmeter.metrics.maths import Array, HostArray, sigmoid
 from lightmeter.metrics.statistics import Curve, KeptScores, State, Statistic
 from lightmeter.metrics.statistics.cuts import Cuts, by_lane
 
@@ -120,7 +120,8 @@ class KeptLogits(KeptScores):
         detached = {name: arrays.as_array(column) for name, column in kept.items()}
         curve = super().finish({"chunks": [detached]})
         weight = arrays.real(kept["labels"] >= 0) * kept.get("weight", 1)
-        return Logits(curve, arrays.real(kept["scores"]), kept["labels"] == 1, weight, lane)
+        columns = arrays.real(kept["scores"]), kept["labels"] == 1, weight, lane
+        return Logits(curve, *map(arrays.as_tensor, columns))
 
 
 class SoftMinCost(MinCost):
@@ -146,7 +147,9 @@ class SoftMinCost(MinCost):
         moved = sums_by_index(lane_of_cells, len(lanes), slope * (chance - chance.detach()))
         return moved + arrays.beside([lane.profit if lane else math.nan for lane in lanes], moved)
 
-    def _slopes(self, lane: Scenarios, weight: Array, logits: Array, positive: Array) -> Array:
+    def _slopes(
+        self, lane: Scenarios, weight: HostArray, logits: HostArray, positive: HostArray
+    ) -> HostArray:
         """The derivative of the soft profit by each row's probability."""
         rates, scenario = np.unique(np.ravel(lane.rates), return_inverse=True)
         cuts = Cuts.of(logits, weight, weight).as_probabilities()

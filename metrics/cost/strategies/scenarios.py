@@ -1,7 +1,7 @@
 """Random costs as scenarios, within each of which one cut is the best."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -10,17 +10,17 @@ from lightmeter.metrics.cost.algebra.formula import Values
 from lightmeter.metrics.cost.algebra.variables import Grid
 from lightmeter.metrics.cost.pricing import Costs, Pricing
 from lightmeter.metrics.cost.strategies.hull import Hull
-from lightmeter.metrics.maths import Array
+from lightmeter.metrics.maths import HostArray
 
 
 class Scenarios(NamedTuple):
     """Per scenario: its probability, its part of each expected cost, and its best cut."""
 
     hull: Hull
-    probability: Array
+    probability: Any
     costs: Costs
-    tp: Array
-    fp: Array
+    tp: HostArray
+    fp: HostArray
 
     @property
     def profit(self) -> float:
@@ -31,7 +31,7 @@ class Scenarios(NamedTuple):
         return float(0 - (on_positives + on_negatives).sum() / hull.weight)
 
     @property
-    def rates(self) -> Array:
+    def rates(self) -> HostArray:
         """The share that each scenario acts on."""
         return (self.tp + self.fp) / self.hull.weight
 
@@ -73,7 +73,7 @@ def exact(hull: Hull, pricing: Pricing, values: Values) -> Scenarios:
     return Scenarios(hull, moments[0], Costs(*np.array(costs) @ moments), *best)
 
 
-def _roots(polynomials: Array) -> Array:
+def _roots(polynomials: HostArray) -> HostArray:
     """At least the real roots of each row. One too many only splits a stretch in two."""
     if polynomials.shape[1] == 2:
         return -polynomials[:, 0] / polynomials[:, 1]
