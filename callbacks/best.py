@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -12,7 +12,8 @@ from lightmeter import naming
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.lightning import AfterHook, callbacks_of
 from lightmeter.callbacks.monitor import publisher
-from lightmeter.callbacks.monitor.keys import Results
+from lightmeter.callbacks.monitor.evaluation import named_loaders
+from lightmeter.callbacks.monitor.keys import MOVED, Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
@@ -46,13 +47,20 @@ class BestMetrics(Listener):
         """Whether the best epoch is chosen by a training key."""
         return self._stage == "train"
 
-    def mode_among(self, callbacks: Iterable[Callback]) -> str:
-        """Whether "min" or "max" is best, by the monitors among these callbacks."""
-        keys = [each.spec.look_up(self.monitor) for each in monitors_in(callbacks, self)]
+    def mode_among(
+        self, callbacks: Iterable[Callback], loaders: Collection[str] | None = None
+    ) -> str:
+        """Whether "min" or "max" is best, by the monitors among these callbacks.
+
+        Until the names of the validation `loaders` are known, a `mode` that was given is trusted
+        for a key that may have one in it.
+        """
+        loaders = () if loaders is None and self.mode else loaders
+        keys = [each.spec.look_up(self.monitor, loaders) for each in monitors_in(callbacks, self)]
         key = next(filter(None, keys), None)
         if key and (key.is_step or key.stage == "test"):
             raise ValueError(f"BestMetrics needs a val or train epoch key, not {self.monitor!r}.")
-        self._stage = key.stage if key else None
+        self._stage = key.stage if key else self._stage
         own = key.direction.value if key and key.direction else None
         if self.mode and own and self.mode != own:
             raise ValueError(
@@ -69,10 +77,18 @@ class BestMetrics(Listener):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Find the direction. A new `fit` has no best, unless its checkpoint brings one."""
+        self._stage = None
         self._direction = Direction(self.mode_among(callbacks_of(trainer)))
         self._judged, self._has_validated = None, False
         if stage == TrainerFn.FITTING and not trainer.global_step:
             self.values, self.results = {}, []
+        lightning.hand_back(trainer, self, "values")
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Now it shows whether a key such as `val/a/f1` is a loader's, or the module's own."""
+        if trainer.state.fn == TrainerFn.FITTING:
+            loaders = named_loaders(trainer, "val").keys()
+            self._direction = Direction(self.mode_among(callbacks_of(trainer), loaders))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Show a restored best to other callbacks."""
@@ -87,6 +103,10 @@ class BestMetrics(Listener):
 
         def judge() -> None:
             self.judge(trainer, "train end")
+            if self._stage == "val":  # Only now are the module's own training values this epoch's.
+                if self.values.get("best/epoch") == trainer.current_epoch:
+                    self.values = self.values | self._of_epoch(trainer, "train")
+                self._publish(trainer, "train")
             may_come = trainer.enable_validation and not self._has_validated
             if self.monitor not in trainer.callback_metrics and not may_come:
                 hint = naming.suggestion(self.monitor, trainer.callback_metrics)
@@ -114,32 +134,49 @@ class BestMetrics(Listener):
         )
         if self._is_improvement:
             self._keep(trainer)
-        # At every epoch: MLflow's run table shows the highest step, even one from before a resume.
-        by_epoch = any(each.spec.by_epoch for each in monitors_in(callbacks_of(trainer)))
-        step = max(lightning.logger_step(trainer) - (stage == "train"), 0)
-        step = trainer.current_epoch if by_epoch else step
-        publisher.write(trainer, dict(self.values), step)
-        trainer.callback_metrics.update(publisher.as_tensors(self.values))
+        self._publish(trainer, "val" if stage == "val" else None)
         return self._is_improvement
 
     def _keep(self, trainer: Trainer) -> None:
-        monitors = monitors_in(callbacks_of(trainer))
-        self.results = [
-            each
-            for monitor in monitors
-            for stage in ("train", "val")
-            for each in monitor.results.get(stage, ())
-            if each.epoch == trainer.current_epoch
-        ]
-        fresh = {key for each in self.results for key in each.headlines} | {self.monitor}
-        if self._stage == "val":
-            fresh -= {key for m in monitors for key in m.publisher.theirs} - {self.monitor}
-        # Of the module's own values, only those of validation are known to be this epoch's.
-        self.values = {"best/epoch": float(trainer.current_epoch)} | {
+        self.results = []
+        values = {"best/epoch": float(trainer.current_epoch)} | self._of_epoch(trainer, "val")
+        values |= self._of_epoch(trainer, "train") if self._stage == "train" else {}
+        self.values = values | {
             f"best/{key}": float(value)
             for key, value in trainer.callback_metrics.items()
-            if key in fresh or (self._stage == "val" and re.match("val(id|idation)?[/_]", key))
+            if key == self.monitor
+            or (self._stage == "val" and re.match("val(id|idation)?[/_]", key))
         }
+
+    def _of_epoch(self, trainer: Trainer, stage: str) -> dict[str, float]:
+        """The monitors' values of this epoch, and the module's under the same keys."""
+        found: dict[str, Any] = {}
+        for monitor in monitors_in(callbacks_of(trainer)):
+            for each in monitor.results.get(stage, ()):
+                if each.epoch == trainer.current_epoch:
+                    self.results.append(each)
+                    found |= monitor.publisher.ours(trainer, each.headlines)
+                    theirs = monitor.publisher.theirs & each.headlines.keys()
+                    found |= {key: trainer.callback_metrics.get(key, math.nan) for key in theirs}
+        return {f"best/{key}": float(value) for key, value in found.items()}
+
+    def _publish(self, trainer: Trainer, stage: str | None) -> None:
+        """Log the training values, the others, or for None all.
+
+        At every epoch: MLflow's run table shows the highest step, even one from before a resume.
+        """
+        specs = [monitor.spec for monitor in monitors_in(callbacks_of(trainer))]
+        starts = tuple(f"best/{move}{s.prefix}train/" for s in specs for move in ("", MOVED))
+        values = {
+            k: v
+            for k, v in self.values.items()
+            if not stage or k.startswith(starts) == (stage == "train")
+        }
+        step = max(lightning.logger_step(trainer) - (stage != "val"), 0)
+        publisher.write(
+            trainer, values, trainer.current_epoch if any(s.by_epoch for s in specs) else step
+        )
+        trainer.callback_metrics.update(publisher.as_tensors(self.values))
 
     def state_dict(self) -> dict[str, Any]:
         """The best so far."""

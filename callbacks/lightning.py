@@ -4,12 +4,18 @@
 """
 
 import functools
+import multiprocessing.context
 import os
+import pickle
+import tempfile
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.utilities.data import _extract_batch_size
 from torch import Tensor
 from typing_extensions import Self
 
@@ -38,7 +44,13 @@ class LightCallback(Spellchecked, Callback, _TwinCallback):
     def __new__(cls, *args: Any, **options: Any) -> Self:
         callback = super().__new__(cls, *args, **options)
         callback.skip_hooks(Callback, *_EVERY_STEP)
+        _ALIVE[id(callback)] = callback
         return callback
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A rank that is being spawned learns which callback it is a copy of."""
+        is_spawning = multiprocessing.context.get_spawning_popen() is not None
+        return vars(self) | ({"_origin": id(self)} if is_spawning else {})
 
     def skip_hooks(self, owner: type, *hooks: str) -> None:
         """Have Lightning pass over these hooks, where they are still `owner`'s own."""
@@ -126,7 +138,7 @@ def logging_interval(trainer: Any) -> int:
     return 1 if trainer.fast_dev_run else int(trainer.log_every_n_steps)
 
 
-def position(trainer: Trainer) -> tuple[int, int, bool, bool]:
+def position(trainer: Trainer, accumulation: int) -> tuple[int, int, bool, bool]:
     """A training batch's number and `logger_step`, whether it is logged, and whether it is last.
 
     A step that takes several batches from an iterator counts as one.
@@ -135,9 +147,21 @@ def position(trainer: Trainer) -> tuple[int, int, bool, bool]:
     progress, step = loop.epoch_loop.batch_progress, loop.epoch_loop._batches_that_stepped
     count, every = progress.current.ready, logging_interval(trainer)
     is_last = progress.is_last_batch or count == loop.max_batches
-    is_due = every > 0 and not (step + 1) % every
-    is_logged = is_due and (is_last or not count % trainer.accumulate_grad_batches)
-    return count - 1, step, is_logged, is_last
+    is_due = every > 0 and (trainer.should_stop or not (step + 1) % every)
+    return count - 1, step, is_due and (is_last or not count % accumulation), is_last
+
+
+def validation_interval(trainer: Trainer) -> Any:
+    """`val_check_interval`; None if it is a time, for which Lightning does not set it."""
+    return getattr(trainer, "val_check_interval", None)
+
+
+def rows_in(batch: Any) -> int:
+    """How many rows Lightning would count in a batch; 1 if it has no tensor."""
+    try:
+        return next((rows for rows in _extract_batch_size(batch) if rows is not None), 1)
+    except RecursionError:
+        return 1
 
 
 def moment(trainer: Trainer) -> tuple[int, int]:
@@ -200,18 +224,85 @@ class AfterHook:
             waiting[0]._remove()
 
 
-def wrap_evaluation_loaders(trainer: Trainer, wrap: Callable[[Any], Any] | None) -> None:
-    """Have evaluation read `wrap(loader)`; for None, leave the strategy as it was.
+class _Patch(NamedTuple):
+    around: Callable[..., Any]
+    method: Callable[..., Any]
 
-    `Strategy.process_dataloader` is the last to see a loader before it is read.
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.method, *args, **kwargs)
+
+
+def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Have calls of a method of the strategy or its launcher go through `around(method, ...)`."""
+    vars(owner)[name] = _Patch(around, getattr(owner, name))
+
+
+def unwrap(owner: Strategy) -> None:
+    """Leave the strategy as it was."""
+    for name, method in list(vars(owner).items()):
+        if isinstance(method, _Patch):
+            while isinstance(method, _Patch):
+                method = method.method
+            del vars(owner)[name]
+            if getattr(owner, name, None) != method:  # someone else's patch
+                vars(owner)[name] = method
+
+
+def wrap_steps(trainer: Trainer, around: Callable[..., Any]) -> None:
+    """Run each step as `around(step, ...)`, which no callback's hook can come between.
+
+    Right after a training step, Lightning divides its loss by `accumulate_grad_batches`.
     """
-    patches = vars(trainer.strategy)
-    if getattr(patches.get("process_dataloader"), "func", None) is _process:
-        del patches["process_dataloader"]
-    if wrap is not None:
-        own = trainer.strategy.process_dataloader
-        patches["process_dataloader"] = functools.partial(_process, trainer, own, wrap)
+    for name in ("training_step", "validation_step", "test_step"):
+        _patch(trainer.strategy, name, around)
 
 
-def _process(trainer: Trainer, process: Any, wrap: Any, loader: Any) -> Any:
+def wrap_evaluation_loaders(trainer: Trainer, wrap: Callable[[Any], Any]) -> None:
+    """Have evaluation read `wrap(loader)`. The strategy is the last to see it before it is read."""
+    _patch(trainer.strategy, "process_dataloader", functools.partial(_process, trainer, wrap))
+
+
+def _process(trainer: Trainer, wrap: Any, process: Any, loader: Any) -> Any:
     return process(wrap(loader) if trainer.evaluating or trainer.sanity_checking else loader)
+
+
+# Ranks that are processes of their own, as under `ddp_spawn`
+
+_ALIVE: "weakref.WeakValueDictionary[int, LightCallback]" = weakref.WeakValueDictionary()
+
+
+def hand_back(trainer: Trainer, callback: LightCallback, *names: str) -> None:
+    """Have these attributes reach the callback in the process that started the ranks.
+
+    Lightning sends that process only a dict of results. Unpickling ours there sets them.
+    """
+    if trainer.is_global_zero and hasattr(
+        launcher := trainer.strategy.launcher, "get_extra_results"
+    ):
+        _patch(launcher, "get_extra_results", functools.partial(_with_parcel, callback, names))
+
+
+def _with_parcel(callback: LightCallback, names: tuple[str, ...], get: Any, trainer: Any) -> Any:
+    # Through a file, since a large result would fill the pipe before anything reads it.
+    with tempfile.NamedTemporaryFile(prefix="lightmeter-", delete=False) as file:
+        pickle.dump({name: getattr(callback, name) for name in names}, file)
+    return {
+        **get(trainer),
+        file.name: _Parcel(vars(callback).get("_origin", id(callback)), file.name),
+    }
+
+
+class _Parcel(NamedTuple):
+    origin: int
+    path: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _receive, tuple(self)
+
+
+def _receive(origin: int, path: str) -> None:
+    with open(path, "rb") as file:
+        attributes = pickle.load(file)
+    os.remove(path)
+    if origin in _ALIVE:
+        vars(_ALIVE[origin]).update(attributes)

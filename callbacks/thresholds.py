@@ -10,7 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
-from lightmeter.callbacks.lightning import callbacks_of
+from lightmeter.callbacks.lightning import callbacks_of, hand_back
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
@@ -63,6 +63,7 @@ class ThresholdTuner(Listener):
             raise ValueError(f"ThresholdTuner needs {wanted} in {where}. Add one.")
         if stage == TrainerFn.FITTING and not trainer.global_step:
             self.thresholds = {}
+        hand_back(trainer, self, "thresholds")
 
     def _templates(self, spec: Spec) -> dict[Name, Any]:
         """For each head to tune, the metric that says how its scores are read."""

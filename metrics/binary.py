@@ -67,7 +67,7 @@ class DecisionMetric(BinaryMetric):
     With `tasks`, each may have a threshold of its own.
     """
 
-    threshold: float | Sequence[float] = field(default=0.5, kw_only=True)
+    threshold: float | Sequence[float] = field(default=0.5, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

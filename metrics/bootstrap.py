@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lightmeter.metrics.engine.batch import CELL_KEYWORDS
 from lightmeter.metrics.engine.head import Arguments, Head, States
 from lightmeter.metrics.maths import count_rows
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
@@ -35,14 +36,16 @@ class Bootstrap:
 
     def __init__(self, fn: Any, seed: int = 0, rank: int = 0) -> None:
         """`fn` may also be a list of members."""
-        members = fn if isinstance(fn, list) else as_measure(fn).members()
+        are_members = isinstance(fn, list) and all(isinstance(each, Member) for each in fn)
+        members = fn if are_members else as_measure(fn).members()
         members = [each for each in members if each.metric.has_lanes and not each.metric.is_count]
         self.snapshot = Snapshot.empty(members, groups=BUCKETS)
         self._seed, self._rank = seed, rank
         self._dealers: dict[Name, np.random.Generator] = {}
 
-    def update(self, inputs: Any, targets: Any, **extras: Any) -> None:
+    def update(self, inputs: Any, targets: Any, *in_order: Any, **extras: Any) -> None:
         """Take in a batch."""
+        extras |= zip(CELL_KEYWORDS, in_order, strict=False)
         extras, buckets = {k: v for k, v in extras.items() if v is not None}, {}
         for name, head in self.snapshot.plan.heads.items():
             if (own := head.select(inputs, targets, extras)) is not None:

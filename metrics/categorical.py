@@ -41,8 +41,8 @@ class CategoricalMetric(CellMetric):
     """The base for metrics of a score per class, or of predicted labels with `num_classes`."""
 
     mask_target: int | Sequence[int] | None = -1
-    class_dim: int = field(default=-1, kw_only=True)
-    num_classes: int | None = field(default=None, kw_only=True)
+    class_dim: int = field(default=-1, repr=False)
+    num_classes: int | None = field(default=None, repr=False)
 
     direction = Direction.MAXIMIZE
     kind = "multiclass"
@@ -99,7 +99,7 @@ class ClassAverage(CategoricalMetric):
     `average` is "macro" (evenly), "weighted" (by support) or "micro" (the counts pooled).
     """
 
-    average: str = field(default="macro", kw_only=True)
+    average: str = field(default="macro", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -134,7 +134,7 @@ class CategoricalAccuracy(CategoricalMetric):
 class TopKAccuracy(CategoricalMetric):
     """The share of targets among the `k` highest scores. The first of equals ranks higher."""
 
-    k: int = field(default=5, kw_only=True)
+    k: int = field(default=5, repr=False, kw_only=False)
 
     needs_scores = True
 

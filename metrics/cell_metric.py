@@ -1,9 +1,11 @@
 """Metrics of cells, and what they all get: tasks, groups, undefined values and use as a loss."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from inspect import Parameter
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -21,14 +23,19 @@ from lightmeter.metrics.statistics import State, Statistic
 Class = TypeVar("Class", bound=type)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+@dataclass_transform(
+    frozen_default=True, eq_default=False, kw_only_default=True, field_specifiers=(field,)
+)
 def options(cls: Class) -> Class:
-    """Make a class's annotated attributes its options: set once, and shown by `repr`."""
+    """Make a class's annotated attributes its options, which are given by name and set once.
+
+    `repr` shows them all; those with `repr=False` only if they are not at their default.
+    """
     # It is a dataclass only while it is built: Hydra takes one in a list or dict for a schema.
     family: list[Any] = [cls, *(base for base in cls.__mro__[1:] if "option_fields" in vars(base))]
     for base in family[1:]:
         base.__dataclass_fields__ = base.option_fields
-    dataclass(eq=False, repr=False, match_args=False)(cls)
+    dataclass(eq=False, repr=False, match_args=False, kw_only=True)(cls)
     for member in family:
         member.option_fields = member.__dataclass_fields__
         del member.__dataclass_fields__
@@ -44,13 +51,27 @@ class CellMetric(Metric):
     `task_weights`.
     """
 
-    tasks: int | str | Sequence[str] | None = field(default=None, kw_only=True)
-    task_weights: float | Sequence[float] | None = field(default=None, kw_only=True)
+    tasks: int | str | Sequence[str] | None = field(default=None, repr=False)
+    task_weights: float | Sequence[float] | None = field(default=None, repr=False)
 
     has_lanes = True
     differentiable: ClassVar[bool] = False
     kind: ClassVar[str | None] = None  # "binary", "multiclass" or "regression", for a report
     is_unbeatable: ClassVar[bool] = False  # whether some constant is perfect at it on any data
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        if args:
+            kinds = [each.kind for each in inspect.signature(cls.__init__).parameters.values()]
+            taken = kinds.count(Parameter.POSITIONAL_OR_KEYWORD) - 1
+            if len(args) > taken and Parameter.VAR_POSITIONAL not in kinds:
+                hint = " It reads the number of classes off the scores." * (
+                    cls.kind == "multiclass"
+                )
+                raise TypeError(
+                    f"{cls.__name__} cannot tell what {args[taken]!r} is for. Give its options by "
+                    f"name: {', '.join(naming.option_names(cls) or ['name=value'])}.{hint}"
+                )
+        return super().__new__(cls, *args, **options)
 
     def __post_init__(self) -> None:
         if isinstance(self.tasks, str) and naming.folded(self.tasks) == "pooled":

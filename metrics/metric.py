@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, get_origin
 
+import numpy as np
+from torch.utils._pytree import tree_map_only
+
 from lightmeter import naming
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.shapes import Layout
@@ -59,9 +62,10 @@ def call(
     extras: dict[str, Any],
     tolerated: str | None = None,
     differentiable: bool = False,
+    is_kept: bool = False,
 ) -> tuple[Any, Snapshot]:
     """A batch's value and its snapshot. Wrong values raise, unless a look at them would wait."""
-    snapshot, returned = like.of_batch(inputs, targets, extras, differentiable)
+    snapshot, returned = like.of_batch(inputs, targets, extras, differentiable, is_kept)
     if snapshot.device is None or snapshot.device.type == "cpu":
         snapshot.check(tolerated)
     return snapshot.compute(returned, tolerated), snapshot
@@ -117,7 +121,7 @@ class Metric(Measure, naming.Spellchecked):
             return formula(*summaries)
         device = arrays.device_of(summaries)
         value = formula(*arrays.map_arrays(lambda a: arrays.as_tensor(a).clone(), summaries))
-        value = arrays.as_tensor(float(value)) if isinstance(value, int | float) else value
+        value = tree_map_only((int, float), lambda number: np.array(float(number)), value)
         if self.has_lanes:  # Its only lane may have lost its axis.
             value = arrays.map_arrays(lambda a: a if a.ndim else a.reshape(1), value)
         return arrays.moved(value, device)
@@ -137,7 +141,7 @@ class Metric(Measure, naming.Spellchecked):
         options = [field for field in fields if get_origin(field.type) is not ClassVar]
         shown = [
             f"{option.name}={getattr(self, option.name)!r}"
-            for option in sorted(options, key=lambda option: bool(option.kw_only))
-            if not option.kw_only or getattr(self, option.name) != option.default
+            for option in sorted(options, key=lambda option: not option.repr)
+            if option.repr or getattr(self, option.name) != option.default
         ]
         return f"{type(self).__name__}({', '.join(shown)})"

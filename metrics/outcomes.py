@@ -1,5 +1,7 @@
 """Formulas of the four outcomes, and their options, for binary and categorical metrics alike."""
 
+from dataclasses import field
+
 from lightmeter.metrics.cell_metric import CellMetric, options
 from lightmeter.metrics.maths import Array, ratio
 from lightmeter.metrics.statistics.counts import Outcomes
@@ -9,7 +11,7 @@ from lightmeter.metrics.statistics.counts import Outcomes
 class Smoothed(CellMetric):
     """`eps` is added to both sides of a ratio whose denominator is not 0. `dim` is the rows'."""
 
-    eps: float = 1e-8
+    eps: float = 0
     dim: int = 0
 
     def __post_init__(self) -> None:
@@ -26,7 +28,7 @@ class Smoothed(CellMetric):
 class Beta(CellMetric):
     """Recall counts `beta` times as much as precision."""
 
-    beta: float = 1
+    beta: float = field(default=1, kw_only=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

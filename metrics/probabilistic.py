@@ -42,7 +42,7 @@ class ClassProbabilityMetric(CategoricalMetric):
 class CalibrationError(CellMetric):
     """The weighted mean gap between confidence and outcome, over `bins` equal-width bins."""
 
-    bins: int = field(default=15, kw_only=True)
+    bins: int = field(default=15, repr=False)
 
     direction = Direction.MINIMIZE
     is_unbeatable = True
@@ -165,7 +165,8 @@ def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
 def _surprise(cells: Cells, from_logits: bool) -> Array:
     def log_probability(scores: Tensor, labels: Tensor) -> Tensor:
         if from_logits:
-            return scores.log_softmax(1).gather(1, labels)
+            below = _below_best(scores)
+            return below.gather(1, labels) - below.exp().sum(1, keepdim=True).log()
         return scores.gather(1, labels).log()
 
     return -cells.map_scores(log_probability)
@@ -173,7 +174,7 @@ def _surprise(cells: Cells, from_logits: bool) -> Array:
 
 def _squared_distance(cells: Cells, from_logits: bool) -> Array:
     def distance(scores: Tensor, labels: Tensor) -> Tensor:
-        probabilities = scores.softmax(1) if from_logits else scores
+        probabilities = _softmax(scores) if from_logits else scores
         gaps = probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
         return gaps.square().sum(1)
 
@@ -183,5 +184,15 @@ def _squared_distance(cells: Cells, from_logits: bool) -> Array:
 def _forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     hits = cells.inputs == cells.labels
     if from_logits:
-        return cells.map_scores(lambda scores, _: scores.softmax(1).amax(1)), hits
+        return cells.map_scores(lambda scores, _: 1 / _below_best(scores).exp().sum(1)), hits
     return cells.best, hits
+
+
+def _below_best(logits: Tensor) -> Tensor:
+    """The start of a softmax. torch's own loses a vocabulary's small terms in its float32 sum."""
+    return logits - logits.detach().amax(1, keepdim=True)
+
+
+def _softmax(logits: Tensor) -> Tensor:
+    odds = _below_best(logits).exp()
+    return odds / odds.sum(1, keepdim=True)

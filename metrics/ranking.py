@@ -26,7 +26,7 @@ class Area(CellMetric):
     With `bins`, probabilities that fall in the same of that many equal steps count as tied.
     """
 
-    bins: int | None = field(default=None, kw_only=True)
+    bins: int | None = field(default=None, repr=False)
 
     may_round = True
 
@@ -71,7 +71,7 @@ class RocArea(Area):
 class PrecisionRecallArea(Area):
     """Average precision, or with `method="trapezoid"` trapezoids that start at precision 1."""
 
-    method: str = field(default="average_precision", kw_only=True)
+    method: str = field(default="average_precision", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -119,7 +119,7 @@ class ClassArea(Area, ClassProbabilityMetric):
     `average` is "macro" or "weighted". `from_logits` applies softmax before ranking.
     """
 
-    average: str = field(default="macro", kw_only=True)
+    average: str = field(default="macro", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -13,7 +13,7 @@ class Ranks(NamedTuple):
 
     size: int = 1
     rank: int = 0
-    counts: bool = True  # whether no lower rank is given the same rows
+    shard: int = 0  # the lowest rank that is given the same rows as this one
     group: dist.ProcessGroup | None = None
 
     @classmethod
@@ -21,10 +21,10 @@ class Ranks(NamedTuple):
         """Those of a group. Ranks that see the same rows give the same `shard`, and count once."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
-        ranks = cls(dist.get_world_size(group), dist.get_rank(group), True, group)
+        ranks = cls(dist.get_world_size(group), rank := dist.get_rank(group), rank, group)
         if shard is None:
             return ranks
-        return ranks._replace(counts=ranks.gathered(shard).index(shard) == ranks.rank)
+        return ranks._replace(shard=ranks.gathered(shard).index(shard))
 
     def gathered(self, own: Any) -> list[Any]:
         """Something small from each rank."""
@@ -42,7 +42,7 @@ class Ranks(NamedTuple):
         found: Any = []
         try:
             for snapshot in snapshots:
-                found.append(snapshot.to(None) if self.counts else snapshot.emptied())
+                found.append(snapshot.to(None) if self.shard == self.rank else snapshot.emptied())
         except ValueError as error:  # It is passed on, since the others would wait for ever.
             found = error
         for child in (2 * self.rank + 1, 2 * self.rank + 2):

@@ -63,7 +63,7 @@ class Running:
     ) -> Any:
         """Take in a batch and return its own value. A loss keeps its gradient."""
         extras = self._snapshot.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
-        value, batch = call(self._snapshot, inputs, targets, extras)
+        value, batch = call(self._snapshot, inputs, targets, extras, is_kept=True)
         self._snapshot = self._snapshot.merge(batch)
         return value
 
@@ -89,7 +89,7 @@ class Running:
         """By the keys that lead to each metric, its value, support and parts."""
         snapshot = self.snapshot().to(None)
         scores = snapshot.scores(parts)
-        snapshot.warn_of_signed_labels()
+        snapshot.check_signed_labels()
         return scores
 
     def reset(self) -> None:

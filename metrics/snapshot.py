@@ -4,6 +4,7 @@ Direct calls, windows, epochs, ranks, checkpoints, intervals and reports all exc
 changes, so whoever holds one can swap it for the next in one step, and be saved at any moment.
 """
 
+import functools
 import math
 import operator
 import warnings
@@ -96,7 +97,7 @@ class Snapshot(NamedTuple):
             if not head.deferred:
                 continue
             x, y, keywords, form = head.checked(own)
-            if form.classes != classes.get(name):
+            if form.classes and form.classes != classes.get(name):
                 if name in classes:
                     raise self._other_classes(name, form.classes)
                 classes = classes | {name: form.classes}
@@ -111,12 +112,18 @@ class Snapshot(NamedTuple):
         fields = plan, found.states, found.device, backlogs, classes, self.mean_loss
         return tuple.__new__(Snapshot, fields)  # Its own constructor would add a tenth to a step.
 
-    def with_loss(self, loss: Any, weight: Any) -> "Snapshot":
-        """With another batch's loss, which counts for `weight` rows."""
-        return Snapshot(*self[:-1], self.mean_loss.updated(loss, weight))
+    def with_loss(self, loss: Any, weight: Any, *batch: Any) -> "Snapshot":
+        """With a loss of `weight` rows; unless it is NaN, and its `batch` is all masked."""
+        has_cells = functools.partial(self.plan.has_cells, *batch) if batch else lambda: True
+        return Snapshot(*self[:-1], self.mean_loss.updated(loss, weight, has_cells))
 
     def of_batch(
-        self, inputs: Any, targets: Any, extras: dict[str, Any], differentiable: bool = False
+        self,
+        inputs: Any,
+        targets: Any,
+        extras: dict[str, Any],
+        differentiable: bool = False,
+        is_kept: bool = False,
     ) -> tuple["Snapshot", dict[Name, Any]]:
         """One of this batch alone, and what users' functions returned for it, with gradients."""
         found, returned = self.emptied(), {}
@@ -124,7 +131,7 @@ class Snapshot(NamedTuple):
             if (own := head.select(inputs, targets, extras)) is None:
                 continue
             if head.eager:
-                found = found._with_eager(name, batch := Batch(*own, differentiable))
+                found = found._with_eager(name, batch := Batch(*own, differentiable, is_kept))
                 for member, keys in head.needs.items():
                     if (statistic := head.statistics[keys[1]]) in batch.memo:
                         returned[member] = batch.memo[statistic]
@@ -134,6 +141,7 @@ class Snapshot(NamedTuple):
                     Batch(x, y, keywords, differentiable), form.readers, form.block
                 )
                 found = found._with(name, states, x.device if differentiable else form.device)
+                found.classes.update({name: form.classes} if form.classes else {})
         return found, returned
 
     def _other_classes(self, name: Name, classes: int) -> ValueError:
@@ -288,29 +296,37 @@ class Snapshot(NamedTuple):
 
         return resample
 
-    def warn_of_signed_labels(self) -> None:
-        """Labels of -1 and 1 lose every negative to the default mask, and a constant model wins."""
+    def check_signed_labels(self, refused_from: float = math.inf) -> None:
+        """Warn of labels of -1 and 1, which lose their negatives; raise, from so many positives."""
         for name, states in self.to(None).states.items():
             for state in filter(None, states.values()):
                 if state.get("minus_ones") and not state.get("zeros") and state["support"].sum():
-                    warnings.warn(
+                    message = (
                         f"{self.plan.heads[name].prefix}The targets have -1 and 1 but no 0. Every "
                         "-1 was dropped as missing (mask_target), so only positives were scored. "
-                        "If -1 means negative, pass `targets > 0`.",
-                        stacklevel=3,
+                        "If -1 means negative, pass `targets > 0`; if missing, pass a `mask`."
                     )
+                    if state["support"].sum() >= refused_from:
+                        raise ValueError(message)
+                    warnings.warn(message, stacklevel=3)
                     break
 
     # Plain data
 
     def state_dict(self) -> dict[str, Any]:
         """The metrics' state as versioned data that `torch.load(weights_only=True)` accepts."""
-        return matching.stored(self.plan, self.reduced().states)
+        classes = {"/".join(name): count for name, count in self.classes.items()}
+        return matching.stored(self.plan, self.reduced().states) | {"classes": classes}
 
     def loaded(self, state: Mapping[str, Any], loss: Sequence[Any] = ()) -> "Snapshot":
         """One of the same metrics with a stored state, and stored `loss_sums`."""
         states = matching.matched(state, self.plan)
-        found = Snapshot(self.plan, states, arrays.device_of(states), {}, {}, MeanLoss(*loss))
+        classes = {
+            name: count
+            for name in states
+            if (count := state.get("classes", {}).get("/".join(name)))
+        }
+        found = Snapshot(self.plan, states, arrays.device_of(states), {}, classes, MeanLoss(*loss))
         return found.to(found.device)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -40,7 +40,7 @@ class SpectralMean(Mean):
 class SpectralMetric(RegressionMetric):
     """A mean over bins. Predictions are raised to `threshold`, then scaled to sum to 1 per row."""
 
-    threshold: float | None = field(default=None, kw_only=True)
+    threshold: float | None = field(default=None, repr=False)
 
     kind = None
 

@@ -33,6 +33,35 @@ def members(metrics: Any, heads: Any, kind: Any, options: Any) -> list[Member]:
     return found
 
 
+def assuming_logits(
+    metrics: Any, heads: Any, kind: Any, options: Any
+) -> tuple[list[Member], list[Member]]:
+    """The members, where `from_logits="assumed"` is true; and those whose values depend on that."""
+
+    def settled(options: Any, value: bool) -> Any:
+        found = {
+            k: settled(v, value) if isinstance(v, Mapping) and k != "matrix" else v
+            for k, v in options.items()
+        }
+        return found | ({"from_logits": value} if is_assumed(found.get("from_logits")) else {})
+
+    as_logits, as_probabilities = (settled(options or {}, value) for value in (True, False))
+    found = members(metrics, heads, kind, as_logits)
+    if repr(as_logits) == repr(as_probabilities):
+        return found, []
+    pairs = zip(found, members(metrics, heads, kind, as_probabilities), strict=True)
+    return found, [
+        a
+        for a, b in pairs
+        if getattr(a.metric, "from_logits", 0) != getattr(b.metric, "from_logits", 0)
+    ]
+
+
+def is_assumed(from_logits: Any) -> bool:
+    """Whether the option says that logits are only assumed."""
+    return isinstance(from_logits, str) and naming.folded(from_logits) == "assumed"
+
+
 def _chosen(metrics: Any, heads: Any, kind: Any, options: Any) -> MetricStack | MultiHeadMetric:
     if heads is None and not isinstance(kind, Mapping):
         return stack_of(metrics, kind, options)
@@ -75,6 +104,6 @@ def shown(prog_bar: Any, spec: Spec) -> list[str]:
         spec.prefix + p.removeprefix(spec.prefix) for p in naming.labels("prog_bar", prog_bar)
     ]
     for key in patterns:
-        if "*" not in key and not (spec.look_up(key) or spec.look_up(key.rpartition("/")[0])):
+        if "*" not in key and not spec.look_up(key):
             raise ValueError(f"prog_bar has {key!r}, which is not logged. {spec.suggestion(key)}")
     return patterns

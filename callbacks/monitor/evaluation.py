@@ -26,12 +26,12 @@ class Evaluation:
         heard = listeners(trainer)
         members = [*spec.members, *(m for each in heard for m in each.extra_members(spec, stage))]
         extra = [statistic for each in heard for statistic in each.extra_statistics(spec, stage)]
+        extra += spec.logits.statistics(stage)
         self._snapshots = [Snapshot.empty(members, spec.groups, extra)] * len(self._loaders)
         has_intervals = spec.intervals and stage == "test"
         self._bootstraps = [
             Bootstrap(members, rank=ranks.rank) for _ in self._loaders if has_intervals
         ]
-        self._doubts: list[tuple[Any, str]] | None = None  # about the first batch
         self._is_one_stream = len(self._loaders) == 1
 
     def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
@@ -46,8 +46,6 @@ class Evaluation:
             return
         step, at = self.spec.read(self.stage, outputs, batch), loader or 0
         self._snapshots[at] = step.added_to(self._snapshots[at])
-        if self._doubts is None:
-            self._doubts = list(self.spec.doubts(step))
         if self._bootstraps and step.preds is not None and step.targets is not None:
             self._bootstraps[at].update(step.preds, step.targets, **step.extras)
 
@@ -57,9 +55,6 @@ class Evaluation:
         merged = self.ranks.merged(
             [*self._snapshots, *(each.snapshot for each in self._bootstraps)]
         )
-        for applies, message in self._doubts or ():
-            if applies:
-                warnings.warn(message, stacklevel=1)
         if not had_results and not any(map(keys.has_values, merged[:count])):
             if not trainer.sanity_checking:
                 raise spec.paths.nothing_returned(self.stage)
@@ -69,6 +64,7 @@ class Evaluation:
             if trainer.sanity_checking:
                 snapshot.scores(parts=False)
             elif keys.has_values(snapshot):
+                spec.check(snapshot, self.stage)
                 intervals = {}
                 if self._bootstraps and spec.intervals:
                     self._bootstraps[at].snapshot = merged[count + at]
@@ -84,6 +80,8 @@ class Evaluation:
 def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch: bool) -> None:
     """Give the loggers the values of a pass, once the module has logged its own."""
     headlines = poster.ours(trainer, {k: v for each in results for k, v in each.headlines.items()})
+    for each in results:
+        each.moved = poster.theirs & each.headlines.keys()
     values = poster.ours(trainer, {k: v for each in results for k, v in each.breakdowns.items()})
     step = trainer.current_epoch if by_epoch else lightning.logger_step(trainer)
     if trainer.state.fn == TrainerFn.FITTING:

@@ -1,14 +1,20 @@
 """The keys that values are logged under."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightmeter import naming
 from lightmeter.metrics import Direction, Metric, Score
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
 
 MAX_UNNAMED_CLASSES = 100
+MOVED = "lightmeter/"  # before a key of ours that the module logs too
+_FAMILY = re.compile(
+    "_(by_(class|task|group)/.*|ci_(low|high)|worst_group|scored_[a-z]+|error_bound)$", re.DOTALL
+)
 
 
 @dataclass
@@ -23,6 +29,7 @@ class Results:
     epoch: int = 0
     headlines: dict[str, float] = field(default_factory=dict)
     breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only
+    moved: set[str] = field(default_factory=set)  # the headlines that the module logs too
 
     @property
     def members(self) -> list[Member]:
@@ -30,20 +37,33 @@ class Results:
         return self.snapshot.members
 
 
+def headline_of(key: str) -> str:
+    """The key that a part, an interval or a bound belongs to; any other key as it is."""
+    return _FAMILY.sub("", key)
+
+
 def has_values(snapshot: Snapshot) -> bool:
     """Whether any step gave predictions or a loss."""
     return not snapshot.is_empty or snapshot.loss is not None
 
 
-def step_values(window: Snapshot, stem: str) -> dict[str, float]:
+def step_values(
+    window: Snapshot, stem: str, classes: Mapping[Name, Sequence[str]]
+) -> dict[str, float]:
     """The values of a window of training batches."""
     values = {} if (loss := window.loss) is None else {stem + "loss_step": loss}
-    for name, score in window.scores(parts=False).items() if window.states else ():
-        key, value = stem + "/".join(name), score.value
-        for own, number in [(key, value)] if type(value) is float else _scalars(key, value):
+    scores = window.scores(parts=False) if window.states else {}
+    for head, name, _ in window.members if scores else ():
+        key, value, bound = stem + "/".join(name), scores[name].value, scores[name].error_bound
+        numbers = (
+            [(key, value)]
+            if type(value) is float
+            else _scalars(key, _by_class(value, classes.get(head)))
+        )
+        for own, number in numbers:
             values[own + "_step"] = number
-        if score.error_bound is not None:
-            values[key + "_step_error_bound"] = score.error_bound
+        if bound is not None:
+            values[key + "_step_error_bound"] = bound
     return values
 
 
@@ -56,12 +76,12 @@ def epoch_results(
 ) -> Results:
     """An epoch's values and their parts. `classes` has the class names of each head."""
     results = Results(stage, stem, snapshot, snapshot.scores())
-    snapshot.warn_of_signed_labels()
+    snapshot.check_signed_labels(refused_from=8)  # Fewer may lack a 0 by chance.
     results.headlines.update(_scalars(stem + "loss", snapshot.loss))
     for head, name, _ in snapshot.members:
         score, key = results.scores[name], stem + "/".join(name)
         score.interval = intervals.get(name)
-        results.headlines.update(_scalars(key, score.value))
+        results.headlines.update(_scalars(key, _by_class(score.value, classes.get(head))))
         results.breakdowns.update(_parts(key, score, classes.get(head)))
         support = stem + "/".join([*head, "support"])
         if score.support is not None:
@@ -112,6 +132,21 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
     if score.by_group and direction_of(score.metric):
         name = worst_group(score)
         yield f"{key}_worst_group", math.nan if name is None else score.by_group[name]
+
+
+def _by_class(value: Any, names: Sequence[str] | None) -> Any:
+    """A detector's result lists the `classes` that it met, and values for each in that order."""
+    if not (isinstance(value, Mapping) and isinstance(value.get("classes"), list | float)):
+        return value
+    numbers = [int(number) for number in naming.as_list(value["classes"])]
+    labels = [names[n] if names and 0 <= n < len(names) else str(n) for n in numbers]
+    found = {key: part for key, part in value.items() if key != "classes"}
+    for key in [key for key in found if key.endswith("_per_class")]:
+        parts = naming.as_list(found.pop(key))
+        is_listed = len(parts) == len(labels) and parts != [-1]  # -1: it was not asked for.
+        if is_listed and (names or len(labels) <= MAX_UNNAMED_CLASSES):
+            found[key] = dict(zip(labels, parts, strict=True))
+    return found
 
 
 def _scalars(key: str, value: Any) -> Iterator[tuple[str, float]]:

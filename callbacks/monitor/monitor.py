@@ -1,7 +1,8 @@
 """The callback that measures every stage."""
 
+import functools
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -15,8 +16,10 @@ from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
 from lightmeter.callbacks.monitor.evaluation import Evaluation
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import listeners
+from lightmeter.callbacks.monitor.logits import AssumedLogits
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.callbacks.monitor.submodules import listening
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
 from lightmeter.callbacks.run_keeper import keep_runs
@@ -82,13 +85,25 @@ class MetricMonitor(LightCallback):
     ) -> None:
         prefix = str(prefix or "")
         prefix += "/" if prefix[-1:].isalnum() else ""
-        members = choices.members(metrics, heads, kind, options)
+        if float(shift) % 1 or float(shift) < 0:
+            raise ValueError(f"shift cannot be {shift!r}. It counts ahead: 1 is the next token.")
+        members, assuming = choices.assuming_logits(metrics, heads, kind, options)
         paths = {"preds": preds, "targets": targets, **(extras or {})}
         level = 0.95 if intervals is True else intervals
         level = naming.number("intervals", level, 0.5, 0.999) if level else None
         by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         names = choices.class_names(classes, members)
-        self.spec = Spec(members, groups, names, prefix, paths, int(shift), level, by_epoch)
+        self.spec = Spec(
+            members,
+            groups,
+            names,
+            prefix,
+            paths,
+            int(shift),
+            level,
+            by_epoch,
+            AssumedLogits(assuming),
+        )
         scaled_stages = choices.stages("scaled_stages", scaled_stages)
         if target_mean is not None or target_scale is not None:
             self.spec.units = dict.fromkeys(
@@ -100,8 +115,8 @@ class MetricMonitor(LightCallback):
         self._shown = choices.shown(prog_bar, self.spec)
         self._submodules = self.spec.paths.into_module
         if not self._submodules:
-            self.skip_hooks(MetricMonitor, "on_train_batch_start", "on_after_backward")
-        self._is_fitting = True
+            self.skip_hooks(MetricMonitor, "on_before_backward", "on_after_backward")
+        self._is_fitting, self._is_attached = True, False
         self._can_meet = True  # whether all ranks will come to the next checkpoint
         self._is_starting = True  # whether no batch has been trained since `setup`
         self._evaluation: Evaluation | None = None
@@ -121,27 +136,45 @@ class MetricMonitor(LightCallback):
         if self._is_fitting:
             if not trainer.global_step:  # Otherwise the same trainer goes on.
                 self._start_afresh()
-            pairings.check_modes(trainer, self.spec.look_up)
-            pairings.check_timing(trainer, self.spec.look_up, "val")
+            self._check_pairings(trainer)
         self._training.ranks = _ranks_of(trainer)
         self._can_meet = self._is_starting = True
         if self.drop_padding and trainer.world_size > 1:
-            lightning.wrap_evaluation_loaders(trainer, padding.unpadded)
+            unpadded = functools.partial(padding.unpadded, self._training.ranks)
+            lightning.wrap_evaluation_loaders(trainer, unpadded)
+        lightning.wrap_steps(trainer, functools.partial(self._run_step, trainer))
         keep_runs(trainer)
 
+    def _check_pairings(self, trainer: Trainer, loaders: Collection[str] = ()) -> None:
+        """A key with a loader's name in it can be told from the module's only once it is known."""
+        look_up = functools.partial(self.spec.look_up, loaders=loaders)
+        pairings.check_modes(trainer, look_up)
+        pairings.check_timing(trainer, look_up, "val")
+
     def _begin(self, trainer: Trainer, stage: str) -> None:
-        for path in self._submodules:
-            path.attach(trainer.lightning_module)
+        if not self._is_attached:
+            self._is_attached = True
+            for path in self._submodules:
+                path.attach(trainer.lightning_module)
         if stage in self.spec.units and stage in self.stages:
             self.spec.units[stage].look_up(trainer)
+
+    def _run_step(
+        self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._submodules:
+            step = functools.partial(listening, self._submodules, step)
+        outputs = step(*args, **kwargs)
+        self._training.divisor = trainer.accumulate_grad_batches
+        return outputs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the module and the strategy as they were."""
         for path in self._submodules:
             path.detach()
         AfterHook.cancel_all(pl_module)
-        lightning.wrap_evaluation_loaders(trainer, None)
-        self._evaluation = None
+        lightning.unwrap(trainer.strategy)
+        self._evaluation, self._is_attached = None, False
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -156,20 +189,12 @@ class MetricMonitor(LightCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """After a restart, put back the values that callbacks may read before new ones come."""
         self._begin(trainer, "train")
-        pairings.check_modes(trainer, self.spec.look_up)  # Schedulers exist only by now.
+        self._check_pairings(trainer)  # Schedulers exist only by now.
         lightning.restart_validation(trainer)
         self.publisher.post(trainer, dict(self.publisher.latest))
 
-    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        """Only what submodules return from here on belongs to the step."""
-        for path in self._submodules:
-            path.returned.clear()
-
-    on_validation_batch_start = on_test_batch_start = _forget = on_train_batch_start
-
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        """Note what the loss was divided by. Activation checkpointing runs submodules again now."""
-        self._training.divisor = trainer.accumulate_grad_batches
+        """Within a step that optimises by hand, activation checkpointing runs submodules again."""
         for path in self._submodules:
             path.is_listening = False
 
@@ -185,25 +210,32 @@ class MetricMonitor(LightCallback):
         if self._is_starting:
             self._after_first_batch(trainer)
         if "train" in self.stages:
-            number, step, is_logged, is_last = lightning.position(trainer)
-            self._training.take(pl_module, outputs, batch, number, is_logged)
+            training = self._training
+            number, step, is_logged, is_last = lightning.position(trainer, training.divisor)
+            training.take(pl_module, outputs, batch, number, is_logged)
+            training.unlogged = step
             if is_logged:
-                self._training.log_window(trainer, step)
+                training.log_window(trainer, step)
             if is_last:
                 self._close_training(trainer, step, is_over=True)
-        if self._submodules:
-            self._forget()
+
+    def _log_last_window(self, trainer: Trainer) -> None:
+        """Lightning logs a step at which any callback has asked to stop, even one after us."""
+        step, self._training.unlogged = self._training.unlogged, None
+        if step is not None and trainer.should_stop and lightning.logging_interval(trainer):
+            self._training.log_window(trainer, step)
 
     def _after_first_batch(self, trainer: Trainer) -> None:
         self._is_starting = False
         self._training.write_epochs(trainer)
         # A training key may be the module's own, and fresh at every step. That shows only now.
-        self.publisher.ours(trainer, dict.fromkeys(pairings.watched_keys(trainer), 0))
+        self.publisher.notice(trainer, pairings.watched_keys(trainer))
         theirs, look_up = self.publisher.theirs, self.spec.look_up
         pairings.check_timing(trainer, lambda k: None if k in theirs else look_up(k), "train")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Close an epoch that was stopped before its last batch."""
+        self._log_last_window(trainer)
         self._close_training(trainer, max(lightning.logger_step(trainer) - 1, 0), is_over=False)
         if self._is_starting and self._is_judged:
             lightning.excuse_repeated_check(trainer, self.publisher.latest)
@@ -221,6 +253,9 @@ class MetricMonitor(LightCallback):
         """Start a pass."""
         stage = "test" if trainer.testing else "val"
         self._begin(trainer, stage)
+        if self._is_fitting:
+            self._log_last_window(trainer)
+            self._check_pairings(trainer, evaluation.named_loaders(trainer, stage).keys())
         if stage in self.stages:
             self._evaluation = Evaluation(trainer, self.spec, stage, self._training.ranks)
 
@@ -236,7 +271,6 @@ class MetricMonitor(LightCallback):
         """Take in the batch."""
         if self._evaluation is not None:
             self._evaluation.take(outputs, batch, batch_idx, dataloader_idx)
-        self._forget()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Publish the pass."""
@@ -246,7 +280,7 @@ class MetricMonitor(LightCallback):
         if not (results := current.close(trainer, current.stage in self.results)):
             return
         # In `fit` the publisher remembers; `validate` and `test` leave no trace on it.
-        poster = self.publisher if trainer.state.fn == TrainerFn.FITTING else Publisher(self._shown)
+        poster = self.publisher if trainer.state.fn == TrainerFn.FITTING else self.publisher.blank()
         for each in results:
             poster.post(trainer, each.headlines)
         self._remember(trainer, results)

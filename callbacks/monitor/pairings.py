@@ -6,7 +6,12 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from lightmeter.callbacks.lightning import logging_interval, model_checkpoints, schedule_of
+from lightmeter.callbacks.lightning import (
+    logging_interval,
+    model_checkpoints,
+    schedule_of,
+    validation_interval,
+)
 from lightmeter.callbacks.monitor.spec import Meaning
 from lightmeter.metrics import Direction
 
@@ -71,7 +76,7 @@ def _cure_for_staleness(trainer: Trainer, watcher: Any, key: Meaning) -> str | N
                 "use Trainer(val_check_interval=N) and a validation key: it then saves after "
                 "each validation."
             )
-    interval, every = trainer.val_check_interval, trainer.check_val_every_n_epoch
+    interval, every = validation_interval(trainer), trainer.check_val_every_n_epoch
     if key.stage == "val" and at_epoch_end:
         ends_with_validation = every and epochs % every == 0 and interval == 1
         return None if ends_with_validation else f"Set {option}=False."

@@ -1,6 +1,7 @@
-"""Hands values to Lightning's callbacks, progress bar and loggers, except the module's own keys."""
+"""Hands values to Lightning's callbacks, progress bar and loggers, beside the module's own."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -9,18 +10,26 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightmeter.callbacks.monitor.keys import MOVED, headline_of
+
+_LEFT_TO_THE_MODULE = ("loss", "loss_step", "epoch")
+
 
 class Publisher:
     """`shown` has the patterns of the keys for the progress bar."""
 
-    def __init__(self, shown: Sequence[str] = ()) -> None:
+    def __init__(self, shown: Sequence[str], told: list[str] | None = None) -> None:
         self.theirs: set[str] = set()  # keys that the module logs itself
         self.latest: dict[str, float] = {}
-        self._shown = tuple(shown)
+        self._shown, self._told = tuple(shown), [] if told is None else told
         self._posted: dict[str, Tensor] = {}
 
+    def blank(self) -> "Publisher":
+        """One that knows no keys, and does not repeat what this one has said."""
+        return Publisher(self._shown, self._told)
+
     def post(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
-        """Put values where callbacks and the progress bar read them; return those that are ours."""
+        """Put values where callbacks and the progress bar read them, and return them as `ours`."""
         values = self.ours(trainer, values)
         posted = as_tensors(values)
         self._posted.update(posted)
@@ -31,15 +40,33 @@ class Publisher:
         return values
 
     def ours(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
-        """The values whose keys the module has not logged. It remembers those that it has."""
-        read, logged, found = trainer.callback_metrics, trainer.logged_metrics, {}
+        """The values under the keys to log: each family moves aside if the module has its key."""
+        self.notice(trainer, values)
+        if not self.theirs:
+            return dict(values)
+        found = {}
         for key, value in values.items():
+            if key not in self.theirs and headline_of(key) not in self.theirs:
+                found[key] = value
+            elif key.rpartition("/")[2] not in _LEFT_TO_THE_MODULE:
+                found[MOVED + key] = value
+                if trainer.is_global_zero and not self._told:
+                    self._told.append(key)
+                    warnings.warn(
+                        f"The module logs {key!r} itself. MetricMonitor's own value of it, and of "
+                        f"any other such key, is logged as {MOVED + key!r} instead.",
+                        stacklevel=1,
+                    )
+        return found
+
+    def notice(self, trainer: Trainer, keys: Iterable[str]) -> None:
+        """Remember which of these keys hold a value that is not from here."""
+        read, logged = trainer.callback_metrics, trainer.logged_metrics
+        for key in keys:
             if key in logged or (key in read and read[key] is not self._posted.get(key)):
                 self.theirs.add(key)
-                self.latest.pop(key, None)
-            elif key not in self.theirs:
-                found[key] = value
-        return found
+                if key in self.latest:  # The module has just replaced what was posted.
+                    self.post(trainer, {key: self.latest.pop(key)})
 
 
 @lru_cache(maxsize=64)

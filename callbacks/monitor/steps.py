@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from lightmeter import naming
+from lightmeter.callbacks.lightning import rows_in
 from lightmeter.callbacks.monitor.paths import NotFound, Path, describe
+from lightmeter.callbacks.monitor.submodules import SubmodulePath
 from lightmeter.metrics import Snapshot
 from lightmeter.metrics.maths import as_tensor, count_rows
 
@@ -30,9 +32,10 @@ class Step:
 
     def added_to(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with this batch too."""
-        if self.preds is not None and self.targets is not None:
-            snapshot = snapshot.updated(self.preds, self.targets, self.extras)
-        return snapshot if self.loss is None else snapshot.with_loss(self.loss, self.weight)
+        has_rows = self.preds is not None and self.targets is not None
+        batch = (self.preds, self.targets, self.extras) if has_rows else ()
+        snapshot = snapshot.updated(*batch) if batch else snapshot
+        return snapshot if self.loss is None else snapshot.with_loss(self.loss, self.weight, *batch)
 
 
 class Paths:
@@ -51,10 +54,10 @@ class Paths:
         for name, path in given.items():
             if isinstance(path, Mapping):
                 naming.refuse_unknown(f"`{name}`, by head,", map(str, path), heads)
-                self._paths[name] = {str(head): Path(own) for head, own in path.items()}
+                self._paths[name] = {str(head): _path(own) for head, own in path.items()}
             else:
-                self._paths[name] = Path(path)
-        self.into_module = [path for path in self._each(*given) if path.root == "module"]
+                self._paths[name] = _path(path)
+        self.into_module = [p for p in self._each(*given) if isinstance(p, SubmodulePath)]
         self.into_outputs = [p.text for p in self._each("preds", "targets") if p.root == "outputs"]
         self._known: dict[tuple[Any, ...], tuple[list[tuple[str, Any]], list[str]]] = {}
 
@@ -87,8 +90,9 @@ class Paths:
         if weight is None and loss is not None:
             for own in targets.values() if self._heads else [targets]:
                 weight = weight if own is None else max(weight or 0, count_rows(own))
+            weight = rows_in(batch) if weight is None else weight
         extras = found and {name: value for name, value in found.items() if value is not None}
-        return Step(preds, targets, extras, loss, 1 if weight is None else weight)
+        return Step(preds, targets, extras, loss, weight)
 
     def _learn(self, keys: tuple[Any, ...]) -> tuple[list[tuple[str, Any]], list[str]]:
         """For outputs with these keys: what to take from which, and which paths to follow."""
@@ -135,6 +139,10 @@ class Paths:
             'or give MetricMonitor paths, such as preds="module.net" and targets="batch.1". To '
             "leave a stage out, set `stages`."
         )
+
+
+def _path(text: str) -> Path:
+    return SubmodulePath(text) if Path(text).root == "module" else Path(text)
 
 
 def _warn_if_near(key: Any, keywords: set[str]) -> None:

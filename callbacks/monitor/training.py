@@ -34,7 +34,9 @@ class Training:
 
     def __init__(self, spec: Spec, poster: Publisher) -> None:
         self.spec, self.publisher, self.ranks = spec, poster, Ranks()
-        self.divisor = 1  # of the step's loss, for accumulation
+        self.divisor = 1  # of the latest step's loss, for accumulation
+        self.unlogged: int | None = None  # the latest batch's step, unless a window ends with it
+        self._has_seen_graph = False
         self._now = Progress(spec.empty, 0, False, True, spec.empty, spec.empty, True, ())
         # Until an epoch has ended, it is not known which epoch keys the module logs itself.
         self._knows_their_keys = False
@@ -52,6 +54,9 @@ class Training:
         live, skipped = now.live, outputs is None or (type(outputs) is dict and not outputs)
         if not (skipped and (module.automatic_optimization or spec.paths.into_outputs)):
             step = spec.read("train", outputs, batch)
+            if not self._has_seen_graph and step.preds is not None:
+                self._has_seen_graph = True
+                spec.logits.check_graph(step.preds)
             if self.divisor != 1 and module.automatic_optimization and step.loss is outputs["loss"]:
                 step.loss = step.loss * self.divisor
             live = step.added_to(live)
@@ -63,9 +68,11 @@ class Training:
         news = now.live.to(None)
         (window,) = self.ranks.merged([now.window.merge(news)])
         self._now = Progress(
-            empty, now.next_batch, False, False, empty, now.epoch.merge(news), *now[6:]
+            empty, now.next_batch, False, now.is_published, empty, now.epoch.merge(news), *now[6:]
         )
-        values = keys.step_values(window, self.spec.prefix + "train/")
+        self.unlogged = None
+        self.spec.check(window, "train", is_window=True)
+        values = keys.step_values(window, self.spec.prefix + "train/", self.spec.classes)
         publisher.write(trainer, self.publisher.post(trainer, values), step)
 
     def close_epoch(self, trainer: Trainer, step: int, is_over: bool) -> keys.Results | None:
@@ -85,6 +92,7 @@ class Training:
                 stacklevel=1,
             )
         elif keys.has_values(epoch):
+            spec.check(epoch, "train")
             results = keys.epoch_results(epoch, "train", stem, spec.classes, {})
             values = self.publisher.post(trainer, results.headlines) | results.breakdowns
             at = trainer.current_epoch if spec.by_epoch else step

@@ -22,7 +22,7 @@ _DIAGONAL = [[0.0, 0.0, 1.0, 1.0]]
 
 
 def charts(
-    head: HeadResults, classes: Sequence[str] | None, from_logits: bool | None
+    head: HeadResults, classes: Sequence[str] | None, from_logits: bool | str | None
 ) -> list[Chart]:
     """A head's charts, the most telling first. NaN predictions would make them lie."""
     if not head.metrics or head.nans or not any(each.support for each in head.scores.values()):

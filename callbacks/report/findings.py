@@ -68,7 +68,7 @@ def printable(text: str) -> str:
 
 def score_text(value: float) -> str:
     """A score, short enough for a column."""
-    if abs(value) <= 1e-8:  # what `eps` leaves of a recall of 0
+    if value == 0:
         return "0.0000"
     if 1e4 <= abs(value) < 1e7:
         return f"{value:,.0f}"

@@ -63,14 +63,14 @@ def by_kind(metrics: Sequence[Any]) -> list[Any]:
     return [each for kind in _KINDS for each in metrics if getattr(each, "kind", None) == kind]
 
 
-def requests(metrics: Sequence[Any], from_logits: bool | None) -> Iterator[s.Statistic]:
+def requests(metrics: Sequence[Any], from_logits: bool | str | None) -> Iterator[s.Statistic]:
     """All to gather for a head. It uses the metrics' own readers, so it refuses no batch."""
     if metrics := by_kind(metrics):
         yield from filter(None, chart_statistics(metrics, from_logits).values())
         yield from (statistic for metric in metrics for statistic in metric.guess_statistics())
 
 
-def chart_statistics(metrics: Sequence[Any], from_logits: bool | None) -> dict[str, Any]:
+def chart_statistics(metrics: Sequence[Any], from_logits: bool | str | None) -> dict[str, Any]:
     """By its use, each statistic that the charts want; None where the scores do not allow it."""
     first, logits = metrics[0], declared_logits(metrics)
     reader = first.reader

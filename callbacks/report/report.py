@@ -16,7 +16,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
 from lightmeter.callbacks.best import BestMetrics, is_improvement
-from lightmeter.callbacks.lightning import callbacks_of, logger_step
+from lightmeter.callbacks.lightning import callbacks_of, hand_back, logger_step
 from lightmeter.callbacks.monitor import choices
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
@@ -40,7 +40,8 @@ class MetricReport(Listener):
     Args:
         stages: "val" for the best validation epoch, "test", or both.
         from_logits: Whether a multiclass head's scores are logits or probabilities, where none of
-            its metrics says. Left open, such a head gets no curves.
+            its metrics says. Left open, such a head gets no curves. "assumed" means logits,
+            unless they are plainly probabilities.
         max_figures: The most figures to draw for each of `fit`, `validate` and `test`.
         dirpath: The folder for `report.html`; by default the run's own.
     """
@@ -49,14 +50,18 @@ class MetricReport(Listener):
         self,
         stages: str | Sequence[str] = ("val", "test"),
         *,
-        from_logits: bool | None = None,
+        from_logits: bool | str | None = None,
         max_figures: int = 40,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
         self.stages = choices.stages("stages", stages)
         if "train" in self.stages:
             raise ValueError("A report covers 'val' and 'test'. Take 'train' out of its stages.")
-        self.from_logits = None if from_logits is None else naming.flag("from_logits", from_logits)
+        self.from_logits: bool | str | None = "assumed"
+        if not choices.is_assumed(from_logits):
+            self.from_logits = (
+                None if from_logits is None else naming.flag("from_logits", from_logits)
+            )
         self.max_figures = int(naming.number("max_figures", max_figures, 0, 10_000))
         self.dirpath = dirpath
         self._call = _FIT  # the trainer's method that is running
@@ -82,6 +87,7 @@ class MetricReport(Listener):
             self._found = {_FIT: self._found.get(_FIT, {})}
         else:
             self._start_afresh()
+        hand_back(trainer, self, "path", "_name", "_found")
 
     def extra_statistics(self, spec: Spec, stage: str) -> Iterator[tuple[Name, Statistic]]:
         """What the charts and the constant guess need."""
@@ -137,7 +143,7 @@ class MetricReport(Listener):
         return os.path.join(trainer.default_root_dir, "reports", self._name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_svgs": {}}  # A copy's charts have other ids.
+        return super().__getstate__() | {"_svgs": {}}  # A copy's charts have other ids.
 
     def state_dict(self) -> dict[str, Any]:
         """The best validation epoch's findings."""
@@ -152,7 +158,9 @@ class MetricReport(Listener):
             self._name, self._found[_FIT] = state_dict["name"], json.loads(state_dict["best"])
 
 
-def _findings(trainer: Trainer, spec: Spec, results: Results, from_logits: bool | None) -> Findings:
+def _findings(
+    trainer: Trainer, spec: Spec, results: Results, from_logits: bool | str | None
+) -> Findings:
     heads, stem = HeadResults.of(results), results.stem
     if trainer.state.fn != TrainerFn.FITTING:
         title = "Test" if results.stage == "test" else "Validation"
@@ -178,7 +186,7 @@ def _findings(trainer: Trainer, spec: Spec, results: Results, from_logits: bool 
 
 
 def _of_head(
-    head: HeadResults, classes: Sequence[str] | None, from_logits: bool | None
+    head: HeadResults, classes: Sequence[str] | None, from_logits: bool | str | None
 ) -> HeadFindings:
     return HeadFindings(
         route=list(head.name),

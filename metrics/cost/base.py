@@ -170,14 +170,15 @@ class BaseMetric(BinaryMetric):
         metric = self if validate else self.rebuilt(Parameters.unconstrained)
         if np.ndim(y_true) == 1 and np.shape(y_score) == (len(y_true), 2):
             raise ValueError(
-                "y_score has a column per class. Pass the positive one: y_score[:, 1]."
+                "y_score has a column per class. Pass the positive one: y_score[:, 1]; of logits, "
+                "y_score[:, 1] - y_score[:, 0]."
             )
         snapshot = metric._empty.of_batch(y_score, y_true, extras)[0]
         if validate:
             if wrong := snapshot.summary((), Census(metric.reader)).get("bad_binary_labels"):
                 raise ValueError(_about_labels(int(wrong), arrays.as_tensor(y_score)))
             snapshot.check()
-            snapshot.warn_of_signed_labels()
+            snapshot.check_signed_labels()
         return metric, Batch(y_score, y_true, extras), snapshot
 
     def _cells(self, batch: Batch) -> Cells:

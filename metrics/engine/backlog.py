@@ -33,7 +33,8 @@ class Form:
     """All that follows from a batch's shapes, dtypes and constants, decided once for all like it.
 
     `readers` has the batch's layouts. It may be joined to others along its first `row_axes` axes.
-    Its statistics work on `width` numbers per cell, and may need no scores but the best.
+    Its statistics work on `width` numbers per cell, may need no scores but the best, and may have a
+    state for each class.
     """
 
     def __init__(
@@ -43,17 +44,19 @@ class Form:
         row_axes: int,
         width: int,
         reads_scores: bool,
+        by_class: bool,
     ) -> None:
         inputs, cells, layout = batch.inputs, batch.targets.numel(), next(iter(readers))
-        self.readers, self.classes = readers, max(each.classes for each in readers)
+        self.readers, classes = readers, max(each.classes for each in readers)
+        self.classes = classes if by_class else 0  # that every batch must have
         self.device = arrays.home(inputs.device)
         # On the CPU, temporaries should stay in the cache, which classes would crowd.
-        self.block = max(_BLOCK[inputs.is_cpu] // max(width, 2 if self.classes else 1), 1)
+        self.block = max(_BLOCK[inputs.is_cpu] // max(width, 2 if classes else 1), 1)
         self._names = [name for name, value in batch.extras.items() if isinstance(value, Tensor)]
         self._constants = {k: v for k, v in batch.extras.items() if k not in self._names}
         tensors = [inputs, batch.targets, *map(batch.extras.__getitem__, self._names)]
         self._shapes = [(-1, *tensor.shape[row_axes:]) for tensor in tensors]
-        self._row_axes, self._scores = row_axes, inputs.new_empty(())
+        self._row_axes, self._scores = row_axes, {"dtype": inputs.dtype, "device": inputs.device}
         self.size, self.budget = 0, _WAITING[inputs.is_cpu]  # A size of 0 does not wait.
         size = sum(tensor.nbytes + _BYTES_PER_COPY for tensor in tensors)
         is_wide = size > _LARGEST[inputs.is_cpu] and inputs.numel() >= _WIDE[inputs.is_cpu] * cells
@@ -68,7 +71,7 @@ class Form:
         # Bytes are quicker to keep than a tensor is, but NumPy has no quick half precision.
         self._dtypes = None
         if not any(arrays.home(t.device) or t.dtype in arrays.HALF_PRECISION for t in tensors):
-            self._dtypes = [arrays.as_numpy(tensor.new_empty(0)).dtype for tensor in tensors]
+            self._dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
         kinds = [(tensor.dtype, tensor.device) for tensor in (inputs, *tensors)]
         # Forms with equal keys differ only in how many rows they have.
         same = row_axes, self._best_along, self._shapes, kinds, self._names, self._constants
@@ -118,7 +121,7 @@ class Form:
         axis = layout.class_axis and layout.class_axis - self._row_axes + 1
         if self._best_along is not None:
             batch.memo[axis] = columns[0], columns[-1]
-            batch.inputs = self._scores.expand(rows, *self._shapes[0][1:])  # only their form
+            batch.inputs = torch.empty((), **self._scores).expand(rows, *self._shapes[0][1:])
         return batch, {
             Layout((rows, *layout.shape[self._row_axes :]), layout.classes, axis): readers
         }

@@ -23,6 +23,7 @@ class Batch:
     targets: Any
     extras: dict[str, Any]
     differentiable: bool = False
+    is_kept: bool = True  # whether its states will be merged with others', or are a direct call's
     memo: dict[Any, Any] = field(default_factory=dict)
 
     def as_tensors(self, keywords: Collection[str]) -> "Batch":
@@ -61,6 +62,8 @@ class Batch:
 def _numeric(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return arrays.as_tensor(value)
+    if type(value).__name__ == "MaskedArray" and value.mask.any():
+        raise TypeError(f"{name} is a masked array. Pass its .data, and mask=~{name}.mask.")
     try:
         return arrays.as_tensor(value)
     except (TypeError, ValueError) as error:

@@ -163,8 +163,10 @@ class Cells:
             return self.matrix(
                 function(scores.reshape(-1, classes).to(dtype), labels.reshape(-1, 1))
             )
-        parts = [
-            function(scores[at].reshape(-1, classes).to(dtype), labels[at].reshape(-1, 1))
-            for at in arrays.blocks(shape, cells)
-        ]
-        return self.matrix(torch.cat(parts))
+        found, start = None, 0
+        for at in arrays.blocks(shape, cells):
+            part = function(scores[at].reshape(-1, classes).to(dtype), labels[at].reshape(-1, 1))
+            # Small parts kept between large temporaries would keep the heap from reusing those.
+            found = part.new_empty(labels.numel()) if found is None else found
+            found[start : (start := start + part.numel())] = part.reshape(-1)
+        return self.matrix(found)

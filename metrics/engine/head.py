@@ -74,6 +74,7 @@ class Head:
             ]
             exact.update(() if member.metric.may_round else (*needs, *by_group))
         self._roundable = [key for key in self.keys.values() if key not in exact]
+        self.own_keys = {*self.keys.values()}  # The extra ones are never stored.
         for statistic in extra:
             for each in (Census(statistic.reader), statistic):
                 self.keys.setdefault(each, f"extra {len(self.keys)}")
@@ -90,6 +91,8 @@ class Head:
         # Whether the statistics would make the same of the cells if all stood in one column.
         by_column = any(reader.tasks or reader.column_weights for reader in self.deferred)
         self._pools = not by_column and all(each.cellwise for each in later)
+        labels = [{*getattr(reader, "mask_target", ())} for reader in self._by_reader if reader]
+        self.ignored = tuple(set.intersection(*labels)) if labels else ()  # by all of its readers
         self._forms: dict[tuple[Any, ...], Form] = {}
 
     def _key(self, statistic: Statistic, member: Member) -> str:
@@ -154,7 +157,8 @@ class Head:
         width = max(each.width(layout) for each in self._later for layout in readers)
         reads_scores = any(each.reads_scores for each in self._later)
         reads_scores |= any(getattr(reader, "probabilities", True) for reader in self.deferred)
-        return Form(batch, readers, next(joinable, 0), width, reads_scores)
+        by_class = any(each.by_class for each in self._later)
+        return Form(batch, readers, next(joinable, 0), width, reads_scores, by_class)
 
     def _layout(self, batch: Batch, reader: Reader) -> Layout:
         try:

@@ -1,11 +1,14 @@
 """A metric, a stack or several heads, laid out for computing."""
 
+import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lightmeter.metrics.engine.batch import CELL_KEYWORDS
 from lightmeter.metrics.engine.head import Head, Member, Name
+from lightmeter.metrics.engine.readers import has_cells
 from lightmeter.metrics.engine.statistic import Statistic
 from lightmeter.naming import suggestion
 
@@ -46,6 +49,12 @@ class Plan:
                 f"No metric here takes {unused!r}, so it is ignored. {hint}", stacklevel=3
             )
         return extras
+
+    def has_cells(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Any:
+        """Whether any cell of a batch counts: a flag on its device, or a plain one."""
+        parts = [(head, head.select(inputs, targets, extras)) for head in self.heads.values()]
+        found = [has_cells(*own[1:], head.ignored) for head, own in parts if own]
+        return functools.reduce(operator.or_, found) if found else True
 
     def nested(self, values: Mapping[Name, Any], mapping: Callable[[], Any]) -> Any:
         """Values by name, nested as the members are."""

@@ -5,6 +5,7 @@ also holds each lane's `support` and its predictions that are `nans` or `infinit
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -222,6 +223,18 @@ class ClassReader(Reader):
             lowest = cells.matrix(arrays.as_tensor(batch.inputs).amin(axis))
             cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
         return None if checks.known_finite(cells.best) else cells.best
+
+
+def has_cells(targets: Any, extras: Mapping[str, Any], ignored: tuple[int, ...]) -> Any:
+    """Whether a reader would keep any cell, in far fewer operations than reading them takes."""
+    if not isinstance(targets, Tensor):
+        return True
+    shape = shapes.trimmed(targets.shape)
+    kept = _is_present(_widened(arrays.as_tensor(targets)), ignored).reshape(shape)
+    for name in extras.keys() & {"mask", "sample_weight"}:
+        flags = arrays.as_tensor(extras[name], targets.device).bool()
+        kept = kept & flags.reshape(shapes.aligned(name, flags.shape, shape))
+    return kept.any()
 
 
 def _floating(values: Array) -> Array:

@@ -54,7 +54,9 @@ def with_classes(
         if classes is None:
             raise ValueError(
                 "Integer inputs of the targets' shape are predicted labels, which do not show how "
-                "many classes there are. Set num_classes, or pass a score per class."
+                "many classes there are. If they are one-hot rows, pass the argmax of both, with "
+                "num_classes; if several labels may hold at once, use a Binary metric. Otherwise "
+                "set num_classes, or pass a score per class."
             )
         return Layout(shape, classes)
     if len(scores) > len(shape) + 1 and scores[-1] == 1 and scores[:-2] == shape:
@@ -66,7 +68,8 @@ def with_classes(
         raise ValueError(
             f"{_both(inputs, targets)} do not match with classes on axis {class_dim}. Inputs need "
             "the targets' shape plus a class axis, which class_dim moves. Targets are class "
-            "indices, not one-hot rows; predicted labels must be integers."
+            "indices, not one-hot rows. For one probability or logit per target, use a Binary "
+            "metric; for predicted labels, pass integers."
         )
     if scores[axis] < 2:
         raise ValueError(

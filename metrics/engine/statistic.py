@@ -30,6 +30,7 @@ class Statistic:
     reader: Reader | None
 
     reads_scores: ClassVar[bool] = True  # False: of classes, it needs only which scores highest.
+    by_class: ClassVar[bool] = True  # False: batches may differ in their number of classes.
     cellwise: ClassVar[bool] = False  # True: it does not matter which cells share a row.
 
     def __init_subclass__(cls) -> None:
@@ -105,7 +106,7 @@ class Census(Statistic):
     Either is None if all are known to be.
     """
 
-    reads_scores = False
+    reads_scores = by_class = False
     cellwise = True
 
     def stored_key(self) -> Key:

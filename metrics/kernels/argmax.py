@@ -19,7 +19,7 @@ def best_class(scores: Any, axis: int) -> tuple[Array, Array]:
     shape = scores.shape
     classes, size, is_last = shape[axis], math.prod(shape), axis == len(shape) - 1
     if size and (type(scores) is np.ndarray or arrays.home(scores.device) is None):
-        if size > _SCORES_AT_ONCE and is_last and classes >= 8 * _BLOCK:
+        if size > _SCORES_AT_ONCE and is_last and classes >= 8 * _BLOCK and scores.itemsize > 1:
             return _by_blocks(arrays.as_tensor(scores).detach())
         if size > max(_SCORES_AT_ONCE, classes):
             return _in_parts(arrays.as_tensor(scores), axis)

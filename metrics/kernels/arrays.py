@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -39,9 +40,7 @@ def home(device: torch.device) -> torch.device | None:
 def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
     """A tensor, array, list or number as a plain tensor, sharing its memory where it can."""
     if not isinstance(value, Tensor):
-        is_plain = type(value) is np.ndarray and value.flags.behaved
-        shares = is_plain and min(value.strides, default=0) >= 0
-        value = torch.from_numpy(value if shares else np.array(value, order="C"))
+        value = _from_numpy(value)
     elif hasattr(value, "placements"):
         value = _local(value)
     tensor: Tensor = value
@@ -51,6 +50,18 @@ def as_tensor(value: Any, device: torch.device | None = None) -> Tensor:
         tensor = tensor.float()
     # Elsewhere, such a copy may read a temporary that is gone. `meta` stands for CUDA in tests.
     return tensor.to(device, non_blocking=device.type in ("cuda", "meta"))
+
+
+def _from_numpy(value: Any) -> Tensor:
+    array = np.asarray(value)
+    if min(array.strides, default=0) >= 0 and array.flags.aligned:
+        if array.flags.writeable:
+            return torch.from_numpy(array)
+        if array.size >= LARGE:  # as from pandas. It is only read.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*not writable")
+                return torch.from_numpy(array)
+    return torch.from_numpy(np.array(array, order="C"))
 
 
 def _local(spread: Any) -> Any:

@@ -10,6 +10,7 @@ from lightmeter.metrics.statistics.counts import (
     PairCounts,
 )
 from lightmeter.metrics.statistics.moments import CoMoments, Moments
+from lightmeter.metrics.statistics.ranges import ScoreRange
 from lightmeter.metrics.statistics.samples import ClassSample, FewPairCounts, ValueSample
 from lightmeter.metrics.statistics.scores import (
     BinnedScores,
@@ -40,6 +41,7 @@ __all__ = [
     "Mean",
     "Moments",
     "PairCounts",
+    "ScoreRange",
     "State",
     "Statistic",
     "ValueSample",

@@ -1,6 +1,8 @@
 """Statistics of code that is not ours: plain functions and losses."""
 
 import inspect
+import math
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,10 +13,12 @@ from torch import Tensor
 
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.keys import Key
-from lightmeter.metrics.engine.shapes import trimmed
+from lightmeter.metrics.engine.shapes import Shape, trimmed
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.maths import count_rows
+
+_LOSS = re.compile("loss|entropy|kl_div", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,11 @@ class Foreign(Statistic):
 
     def arguments(self, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
         """What to call the code with."""
-        inputs, targets, extras = batch.inputs, batch.targets, dict(batch.extras)
+        inputs, targets, *values = (
+            arrays.as_tensor(each) if isinstance(each, Tensor) else each  # no DTensors
+            for each in (batch.inputs, batch.targets, *batch.extras.values())
+        )
+        extras = dict(zip(batch.extras, values, strict=True))
         if "sample_weight" in extras and "sample_weight" not in self.parameters.names:
             raise ValueError(
                 f"{self._name} has no `sample_weight` parameter, so the weights would have no "
@@ -83,13 +91,29 @@ class Foreign(Statistic):
                     f"A mask of shape {tuple(mask.shape)} cannot be applied for {self._name}: it "
                     "must match the first axes of inputs and targets. Or add a `mask` parameter."
                 )
+            if mask.ndim > 1 and not self.pools_cells:
+                raise ValueError(
+                    f"{self._name} has no `mask` parameter, and a mask of cells would flatten its "
+                    "inputs. Add that parameter, or mask whole rows. If it treats all cells alike, "
+                    "flatten the inputs, targets and mask yourself, so that each cell is a row."
+                )
             inputs, targets = inputs[mask], targets[mask]
             extras = {k: v[mask] if _starts_with(v, mask) else v for k, v in extras.items()}
         return inputs, targets, self.parameters.select(extras)
 
     @property
+    def pools_cells(self) -> bool:
+        """Whether its value is known to be the same for flattened cells: a loss of torch's own."""
+        function = getattr(self.subject, "func", self.subject)  # through functools.partial
+        options = getattr(self.subject, "keywords", None) or getattr(self.subject, "__dict__", {})
+        is_by_row = options.get("reduction") == "batchmean" or "multi" in self._name.lower()
+        is_torchs = getattr(function, "__module__", "").startswith(("torch.nn", "torch._C._nn"))
+        return is_torchs and not is_by_row and _LOSS.search(self._name) is not None
+
+    @property
     def _name(self) -> str:
-        return str(getattr(self.subject, "__qualname__", type(self.subject).__name__))
+        function = getattr(self.subject, "func", self.subject)
+        return str(getattr(function, "__qualname__", type(function).__name__))
 
 
 class BatchMean(Foreign):
@@ -107,6 +131,12 @@ class BatchMean(Foreign):
         for name, value in (result if isinstance(result, Mapping) else {"": result}).items():
             if rows:
                 array = arrays.real(arrays.as_array(arrays.as_tensor(value)))
+                if batch.is_kept and not _is_averaged(array.shape, inputs, targets):
+                    raise ValueError(
+                        f"{self._name} gave values of shape {tuple(array.shape)}, which are not "
+                        "one per row or per cell, and so have no mean. Return one number, or a "
+                        "dict with one under each name."
+                    )
                 state[f"total:{name}"] = array.mean() * (1 if summed else rows)
         return state
 
@@ -117,6 +147,15 @@ class BatchMean(Foreign):
             if name != "rows"
         }
         return means.get("", means or float("nan"))
+
+
+def _is_averaged(shape: Shape, inputs: Any, targets: Any) -> bool:
+    """Whether a result is one number, or has one for each row or cell."""
+    if trimmed(shape) in ((1,), (count_rows(targets),)):
+        return True
+    given = [tuple(getattr(each, "shape", ())) for each in (inputs, targets)]
+    cells = {trimmed(own[:axes]) for own in given for axes in range(1, len(own) + 1)}
+    return trimmed(shape) in cells | {(math.prod(own),) for own in cells}
 
 
 def _starts_with(value: Any, mask: Tensor) -> bool:

@@ -15,6 +15,7 @@ from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.curves import stable_order
 from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.statistics.counts import PairCounts
+from lightmeter.metrics.statistics.ranges import SUM_TOLERANCE
 
 MAX_SAMPLED_ROWS, MAX_SAMPLED_CELLS = 1 << 13, 1 << 17
 MAX_PAIRS = 1 << 20
@@ -88,7 +89,7 @@ class ValueSample(Sample):
 class ClassSample(Sample):
     """Labels and predictions, with probabilities if they are declared and the classes are few."""
 
-    from_logits: bool | None = None
+    from_logits: bool | str | None = None  # "assumed": unless they are plainly probabilities
 
     def width(self, layout: Layout) -> int:
         """The classes, if it takes their probabilities; else 1."""
@@ -103,7 +104,13 @@ class ClassSample(Sample):
             scores = (
                 arrays.as_tensor(arrays.real(scores)) if classes <= MAX_CURVES else scores.float()
             )
-            scores = (scores.softmax(-1) if self.from_logits else scores).nan_to_num()
+            chances = scores.softmax(-1) if self.from_logits else scores
+            if self.from_logits == "assumed":
+                is_off = (scores.amin(-1) < 0) | ((scores.sum(-1) - 1).abs() > SUM_TOLERANCE)
+                chances = chances.where(
+                    (is_off & arrays.as_tensor(cells.counted[rows])).any(), scores
+                )
+            scores = chances.nan_to_num()
             kept["confidence"] = arrays.as_array(scores.amax(-1))
             if classes * cells.tasks <= MAX_CURVES:
                 kept["scores"] = arrays.as_array(scores)

@@ -25,6 +25,8 @@ class Mean(Statistic):
     cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
     key: Key | None = field(default=None, repr=False, compare=False, kw_only=True)
 
+    by_class = False
+
     def stored_key(self) -> Key:
         return self.key or super().stored_key()
 
@@ -60,6 +62,8 @@ class Calibration(Statistic):
     bins: int = 15
     cellwise: bool = field(default=False, repr=False, kw_only=True)  # type: ignore[misc]
     name: str | None = field(default=None, repr=False, kw_only=True)  # in its key
+
+    by_class = False
 
     def stored_key(self) -> Key:
         options = {"bins": self.bins, "logits": self.from_logits}

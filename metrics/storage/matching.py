@@ -50,11 +50,10 @@ def mismatch(ours: Plan, theirs: Plan) -> str | None:
 def stored(plan: Plan, states: Mapping[Name, States]) -> dict[str, Any]:
     """States as plain data, which shares no memory with them."""
     heads: dict[str, States] = {}
-    for name in plan.heads:
-        own = {key: state for key, state in states.get(name, {}).items() if state is not None}
-        heads["/".join(name)] = own | (
-            {_INCOMPLETE: {}} if own.keys() != states.get(name, {}).keys() else {}
-        )
+    for name, head in plan.heads.items():
+        own = {key: state for key, state in states.get(name, {}).items() if key in head.own_keys}
+        whole = {key: state for key, state in own.items() if state is not None}
+        heads["/".join(name)] = whole if len(whole) == len(own) else whole | {_INCOMPLETE: {}}
     return {
         "version": STATE_VERSION,
         "heads": arrays.map_arrays(lambda array: arrays.as_tensor(array).clone(), heads),
@@ -81,7 +80,7 @@ def matched(state: Mapping[str, Any], plan: Plan) -> dict[Name, States]:
             names, changed = migration.current_names(head, old), {}
         else:
             changed = _differences(own, state["settings"].get(label, {}))
-            names = {key: key for key in old.keys() & head.statistics.keys() - changed.keys()}
+            names = {key: key for key in old.keys() & head.own_keys - changed.keys()}
         states = {key: _copied(old[names[key]], head.statistics[key]) for key in names}
         found[name] = dict.fromkeys(head.statistics) | states
         notes += _without_state(head, states, changed)

@@ -44,7 +44,11 @@ _OPTIONS = {  # those that a key spells otherwise
 
 def current_names(head: Head, old_names: Collection[str]) -> dict[str, str]:
     """For each of the head's statistics that surely has a stored state, that state's old name."""
-    outlines = {name: _outline(statistic) for name, statistic in head.statistics.items()}
+    outlines = {
+        name: _outline(statistic)
+        for name, statistic in head.statistics.items()
+        if name in head.own_keys
+    }
     found: dict[str, str] = {}
     unowned = {}
     for old in old_names:

@@ -2,16 +2,19 @@
 
 import copy
 import inspect
+import sys
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.lightning import AfterHook, LightCallback, Schedule
+from tests import commands
 from tests.callbacks.toys import Echo, loader, rows, trainer
 
 DATA = loader(rows(56))
@@ -85,7 +88,10 @@ def test_excuse_repeated_check():
 
 @pytest.mark.parametrize(("every", "accumulation"), [(1, 1), (3, 1), (2, 2), (2, 3)])
 def test_position_logger_step_and_logging_interval(every, accumulation):
-    watch = on("on_train_batch_end", lambda t: (*lightning.position(t), lightning.logger_step(t)))
+    watch = on(
+        "on_train_batch_end",
+        lambda t: (*lightning.position(t, accumulation), lightning.logger_step(t)),
+    )
     run = trainer(
         watch, max_epochs=2, log_every_n_steps=every, accumulate_grad_batches=accumulation
     )
@@ -116,21 +122,21 @@ def test_set_position_and_log_as_result():
     assert run.logger.points == {"score": [(40, 0.5)], "epoch": [(40, 3)]}
 
 
-@pytest.mark.parametrize("restarts", [True, False])
-def test_restart_validation(restarts):
+def test_restart_validation():
     def save(run):
         if len(saver.found) == 2:
             run.save_checkpoint("stop.ckpt")
 
-    saver, options = (
-        on("on_validation_batch_end", save),
-        {"val_check_interval": 4, "max_epochs": 2},
-    )
-    trainer(saver, **options).fit(Echo(), DATA, DATA)
-    restart = on("on_train_start", lightning.restart_validation if restarts else id)
-    counter = on("on_validation_batch_end", id)
-    trainer(restart, counter, **options).fit(Echo(), DATA, DATA, ckpt_path="stop.ckpt")
-    assert counter.found and (len(counter.found) % 7 == 0) == restarts
+    def restart(run):
+        progress = run.fit_loop.epoch_loop.val_loop.batch_progress
+        before = progress.current.ready
+        lightning.restart_validation(run)
+        return before, progress.current.ready
+
+    trainer(saver := on("on_validation_batch_end", save)).fit(Echo(), DATA, DATA)
+    restarter, counter = on("on_train_start", restart), on("on_validation_batch_end", id)
+    trainer(restarter, counter, max_epochs=2).fit(Echo(), DATA, DATA, ckpt_path="stop.ckpt")
+    assert (restarter.found, len(counter.found)) == ([(3, 0)], 7)
 
 
 def test_after_hook_and_cancel_all():
@@ -153,14 +159,70 @@ def test_after_hook_and_cancel_all():
     assert order[2:] == ["module", "module"]
 
 
-def test_wrap_evaluation_loaders():
+def test_wrap_evaluation_loaders_and_unwrap():
     counters = [on(f"on_{stage}_batch_end", id) for stage in ("train", "validation")]
     run = trainer(*counters)
     lightning.wrap_evaluation_loaders(run, lambda loader: list(loader)[:2])
     run.fit(Echo(), DATA, DATA)
-    lightning.wrap_evaluation_loaders(run, None)
+    lightning.unwrap(run.strategy)
     run.validate(Echo(), DATA, verbose=False)
     assert [len(counter.found) for counter in counters] == [7, 2 + 7]
+
+
+def test_wrap_steps():
+    seen = []
+
+    def around(step, *args):
+        outputs = step(*args)
+        seen.append(outputs["loss"].item() / run.accumulate_grad_batches)
+        return outputs
+
+    class Given(Callback):
+        def on_train_batch_end(self, trainer, model, outputs, *_):
+            assert outputs["loss"] == pytest.approx(seen[-1])
+            trainer.accumulate_grad_batches += 1
+
+    run = trainer(Given())
+    lightning.wrap_steps(run, around)
+    run.fit(Echo(), DATA, DATA)
+    run.test(Echo(), DATA, verbose=False)
+    assert len(seen) == 21
+
+
+def test_validation_interval():
+    assert lightning.validation_interval(trainer(val_check_interval=3)) == 3
+    if "timedelta" in str(inspect.signature(Trainer).parameters["val_check_interval"]):
+        assert lightning.validation_interval(trainer(val_check_interval=timedelta(1))) is None
+
+
+def test_rows_in():
+    batch = {"names": ["a", "b"], "x": [torch.ones(5, 2)]}
+    assert (lightning.rows_in(batch), lightning.rows_in("text")) == (5, 1)
+
+
+class Counts(LightCallback):
+    batches = kept = 0
+
+    def setup(self, trainer, pl_module, stage):
+        lightning.hand_back(trainer, self, "batches", "large")
+
+    def on_train_batch_end(self, *_):
+        self.batches, self.kept, self.large = self.batches + 1, 1, bytes(1 << 20)
+
+
+def test_hand_back():
+    script = """
+import copy
+from tests.callbacks.test_lightning import *
+if __name__ == "__main__":
+    for strategy in ("ddp_fork", "ddp_spawn"):
+        twin = copy.deepcopy(first := Counts())
+        trainer(twin, devices=2, strategy=strategy).fit(Echo(), DATA)
+        assert (first.batches, twin.batches, twin.kept, len(twin.large)) == (0, 4, 0, 1 << 20)
+    print("handed back")
+"""
+    Path("job.py").write_text(script)
+    assert "handed back" in commands.run(sys.executable, "job.py")
 
 
 def test_nothing_is_without_a_test():

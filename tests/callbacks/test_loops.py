@@ -195,7 +195,6 @@ def test_compiling_adds_no_graph(paths):
             "With max_steps",
         ),
         (lambda: ModelCheckpoint(monitor="train/loss_step"), {}, "a multiple of log_every_n_steps"),
-        (lambda: EarlyStopping("val/noisy/f1"), {}, "Set mode='max'"),
         (lambda: EarlyStopping("train/loss", mode="max"), {}, "Set mode='min'"),
         (
             lambda: ModelCheckpoint(monitor="val/loss", every_n_train_steps=5),

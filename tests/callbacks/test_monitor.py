@@ -281,23 +281,6 @@ def test_class_names_follow_their_numbers(classes):
     assert monitor(classes=classes).spec.classes == {(): ("a", "b", "c")}
 
 
-@pytest.mark.parametrize(
-    ("kind", "metric", "squash"),
-    [("binary", "f1", lambda x: x[:, 0].sigmoid()), ("multiclass", "ece", lambda x: x.softmax(1))],
-)
-def test_probabilities_that_are_declared_as_logits_are_pointed_out(kind, metric, squash, recwarn):
-    def validate(change):
-        model = Echo(
-            lambda model, o, *_: {"preds": change(o["preds"]), "targets": o["targets"] % 2}
-        )
-        watch = MetricMonitor(metric, kind=kind, options={"from_logits": True})
-        trainer(watch).validate(model, loader(VAL))
-        return sum("look like probabilities" in str(each.message) for each in recwarn)
-
-    assert validate(lambda x: squash(x).logit()) == 0
-    assert validate(squash) == 1
-
-
 def test_a_near_miss_among_the_outputs_is_pointed_out():
     model = Echo(lambda model, outputs, *_: outputs | {"sample_weights": 1, "images": 2})
     with pytest.warns(UserWarning, match="'sample_weights'.*Did you mean 'sample_weight'"):

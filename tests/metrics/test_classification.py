@@ -131,7 +131,7 @@ def test_labels_of_minus_one_and_one_are_pointed_out():
         (m.BinaryF1(), [[0.1, 0.9]], [1], "use a Categorical metric"),
         (m.CategoricalF1(), [[0.1], [0.9]], [0, 1], "use a Binary metric"),
         (m.CategoricalF1(), [[0.1, 0.9]], [[0, 1]], "not one-hot"),
-        (m.CategoricalF1(), [0, 1], [0, 1], "Set num_classes"),
+        (m.CategoricalF1(), [0, 1], [0, 1], "one-hot rows, pass the argmax.*set num_classes"),
         (m.CategoricalF1(num_classes=3), [[0.1, 0.9]], [1], "num_classes is 3"),
         (m.Perplexity(num_classes=2), [0, 1], [0, 1], "needs a score per class"),
         (m.BinaryF1(tasks=3), [[0.1, 0.9]], [[0, 1]], "tasks is for 3 columns"),

@@ -231,3 +231,51 @@ def test_a_torchmetrics_object_that_keeps_its_batches_has_a_limit(make, monkeypa
     with pytest.raises(ValueError, match=f"{make.__name__} keeps data of every batch.* 1 MiB"):
         running.update(x, y)
     assert running.average == pytest.approx(make()(x[:80_000], y[:80_000]).item(), abs=1e-6)
+
+
+class Smoothed(torchmetrics.Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("rows", tensor(5.0), "sum")
+        self.add_state("errors", torch.empty(0), "cat")
+
+    def update(self, inputs, targets):
+        self.rows += len(inputs)
+        self.errors = torch.cat([self.errors, inputs - targets])
+
+    def compute(self):
+        return self.errors.median() / self.rows
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (Smoothed, 2),
+        (lambda: torchmetrics.MeanMetric() * 2, 1),
+        (lambda: torchmetrics.MaxMetric() - torchmetrics.MinMetric(), 1),
+        (lambda: torchmetrics.aggregation.RunningMean(2), 1),
+        (lambda: torchmetrics.wrappers.Running(torchmetrics.MeanSquaredError(), 2), 2),
+    ],
+)
+def test_wrappers_and_unusual_states_give_torchmetrics_own_value(backend, make, arguments):
+    theirs, running = make(), Running(make())
+    for rows in (8, 8, 8, 3):
+        batch = torch.rand(2, rows) * rows
+        theirs.update(*batch[:arguments])
+        running(*batch)
+    (loaded := Running(make())).load_state_dict(running.state_dict())
+    assert [running.average, loaded.average] == pytest.approx([theirs.compute().item()] * 2)
+
+
+def test_a_torchmetrics_object_that_remembers_epochs_is_refused():
+    with pytest.raises(ValueError, match="use BestMetrics"):
+        Running(torchmetrics.MinMaxMetric(torchmetrics.MeanSquaredError()))
+
+
+def test_a_formula_may_give_plain_numbers():
+    class Sizes(FalsePositiveRate):
+        def formula(self, counts):
+            return {"found": float(counts.tp), "one": 1}
+
+    running = Running(Sizes())
+    assert running([0.9, 0.8], [1, 1]).item() == running.average == {"found": 2, "one": 1}

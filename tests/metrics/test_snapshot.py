@@ -148,3 +148,44 @@ def test_only_copies_to_cuda_do_not_block(device, is_async):
 
     arrays.as_tensor(torch.empty(1, device="meta").as_subclass(Watched), torch.device(device))
     assert asked == [is_async]
+
+
+def test_confident_logits_of_a_vocabulary_keep_their_precision():
+    logits = torch.randn(6, 128_256, generator=torch.Generator().manual_seed(0)) * 2
+    logits[:, 0], labels = 18, torch.zeros(6, dtype=torch.long)
+    stack = m.stack_of(["cross_entropy", "brier_score", "ece"], "multiclass", {"from_logits": True})
+    want = stack(logits.double(), labels).item()
+    assert want["cross_entropy"] == approx(-logits.double().log_softmax(1)[:, 0].mean())
+    assert stack(logits, labels).item() == approx(want, abs=1e-6)
+
+
+def test_a_loss_works_under_functional_transforms():
+    loss, y = m.MSE().as_loss(), tensor([1.0, 2.0])
+    assert torch.func.grad(lambda x: loss(x, y))(y * 2).tolist() == [1, 2]
+    assert torch.func.hessian(lambda x: loss(x, y))(y).tolist() == [[1, 0], [0, 1]]
+
+
+def test_the_number_of_classes_is_held_only_where_the_state_needs_it():
+    running, loaded, free = (
+        Running(m.CategoricalF1()),
+        Running(m.CategoricalF1()),
+        Running("categorical_accuracy"),
+    )
+    running(torch.eye(3), torch.arange(3))
+    loaded.load_state_dict(running.state_dict())
+    for feed in (running, running.update, loaded.update):
+        with pytest.raises(ValueError, match="4 classes, but earlier ones scored 3"):
+            feed(torch.eye(4), torch.arange(4))
+    for choices in (3, 5):
+        free.update(torch.eye(choices), torch.zeros(choices))
+    assert (loaded.average, free.average) == (1, 0.25)
+
+
+def test_arrays_that_are_read_only_masked_or_boolean():
+    ones = np.broadcast_to(np.float32(1), (300_000,))
+    assert np.shares_memory(m.maths.as_tensor(ones).numpy(), ones)
+    assert m.CategoricalAccuracy()(torch.eye(3000, dtype=torch.bool), torch.arange(3000)) == 1
+    errors = np.ma.array([1.0, 1000.0], mask=[False, True])
+    with pytest.raises(TypeError, match=r"mask=~inputs\.mask"):
+        m.MAE()(errors, np.zeros(2))
+    assert m.MAE()(errors.data, np.zeros(2), mask=~errors.mask) == 1

@@ -6,6 +6,6 @@ defaults:
 
 metrics:
   options:
-    from_logits: true # false for probabilities
+    from_logits: assumed # which is checked; true to vouch for logits, false for probabilities
     tasks: null
     mask_target: [-1, -100]

@@ -15,6 +15,7 @@ from rich.table import Table
 from lightmeter.callbacks.best import BestMetrics
 from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.monitor.choices import STAGES
+from lightmeter.callbacks.monitor.keys import MOVED
 from lightmeter.callbacks.monitor.monitor import MetricMonitor, monitors_in
 from lightmeter.callbacks.report import verdicts
 from lightmeter.callbacks.report.findings import Line, guess_text, printable, score_text
@@ -46,7 +47,8 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
         for results in judged:
             heads, stem = HeadResults.of(results), _stage_and_name(results.stem, monitors)[1]
             for line in verdicts.lines(results, heads):
-                line["name"] = printable(stem) + line["name"]
+                is_moved = results.stem + line["name"] in results.moved
+                line["name"] = MOVED * is_moved + printable(stem) + line["name"]
                 lines[line["name"]] = line
             for head in heads:
                 place = printable(results.stem + "/".join(head.name)).removesuffix("/")
@@ -91,7 +93,8 @@ def _rows(
 
 def _stage_and_name(key: str, monitors: Sequence[MetricMonitor]) -> tuple[str, str]:
     """A key's stage, if it has one, and the rest of it."""
-    for prefix in (*(monitor.spec.prefix for monitor in monitors), ""):
+    prefixes = [*(monitor.spec.prefix for monitor in monitors), ""]
+    for prefix in (*prefixes, *(MOVED + each for each in prefixes)):
         stage, slash, name = key.removeprefix(prefix).partition("/")
         if key.startswith(prefix) and slash and stage in STAGES:
             return stage, prefix + name

@@ -1,0 +1,141 @@
+"""Paths to what a submodule returned."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import config
+
+from lightmeter import naming
+from lightmeter.callbacks.monitor.paths import NotFound, Path, follow
+
+_COPIED_BYTES = 1 << 20  # A larger output is not copied, but watched for changes.
+
+
+class SubmodulePath(Path):
+    """A path from `module`, and the forward hook that it needs.
+
+    The hook is on the submodule only during a step, so it is in no copy, export or saved model.
+    """
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.is_listening = True
+        self._returned: list[Any] = []
+        self._marks: list[tuple[Tensor, Any]] = []  # of large outputs, as they were returned
+        self._has_changed: Any = False  # on the device, until it is checked
+
+    def attach(self, module: nn.Module) -> None:
+        """Find the deepest submodule on the path."""
+        self._name, self._rest = "module", list(self.keys)
+        while self._rest and isinstance(child := _child(module, self._rest[0]), nn.Module):
+            module, self._name = child, f"{self._name}.{self._rest.pop(0)}"
+        self._module, handle = module, module.register_forward_hook(self)
+        self._id = handle.id
+        handle.remove()
+        # Otherwise, what is compiled between steps would be used within them, without the hook.
+        self._skipped_guards = config.skip_nnmodule_hook_guards
+        config.skip_nnmodule_hook_guards = False
+
+    def detach(self) -> None:
+        """Let go of the model."""
+        self._returned, self._marks, self._has_changed = [], [], False
+        if vars(self).pop("_module", None) is not None and self._skipped_guards:
+            config.skip_nnmodule_hook_guards = True
+
+    def start(self) -> None:
+        """Listen during a step. The hook keeps its id, or compiled code would be compiled anew."""
+        self._returned, self._marks, self.is_listening = [], [], True
+        self._module._forward_hooks[self._id] = self
+
+    def stop(self) -> None:
+        """The step is over."""
+        self._module._forward_hooks.pop(self._id, None)
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self.is_listening and module is self._module:  # and not a copy from within the step
+            try:
+                self._returned.append(
+                    self._kept(follow(output, self._rest, self._name + "'s output"))
+                )
+            except NotFound as error:
+                self._returned.append(error)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SubmodulePath":
+        is_hooked = "_module" in vars(self) and self._id in self._module._forward_hooks
+        return self if is_hooked else SubmodulePath(self.text)
+
+    def _kept(self, value: Any) -> Any:
+        if isinstance(value, Mapping):  # by head
+            return {key: self._kept(part) for key, part in value.items()}
+        if not isinstance(value, Tensor):
+            return value
+        if value.numel() * value.element_size() <= _COPIED_BYTES:
+            return value.clone()
+        has_version = not (torch.compiler.is_compiling() or value.is_inference())
+        self._marks.append((value, value._version if has_version else _extremes(value)))
+        return value
+
+    def read(self, outputs: Any, batch: Any) -> Any:
+        """The value in this step."""
+        returned, marks, self._returned, self._marks = self._returned, self._marks, [], []
+        if len(returned) == 1 and not isinstance(returned[0], NotFound):
+            for value, mark in marks:
+                self._has_changed = self._has_changed | _differs(value, mark)
+            if self._has_changed is True:
+                self.check()
+            return returned[0]
+        cause = (
+            returned[0]
+            if len(returned) == 1
+            else f"{self._name} ran {len(returned)} times in the step, not once."
+        )
+        hint = "" if returned else _UNSEEN
+        if self._rest and (children := [name for name, _ in self._module.named_children()]):
+            near = naming.suggestion(self._rest[0], children)
+            hint += f" It has no submodule {self._rest[0]!r}. {near}"
+        raise NotFound(f"{cause}{hint}")
+
+    def check(self) -> None:
+        """Raise if an output was changed before it was read. This waits for the device."""
+        if self._has_changed:
+            raise ValueError(
+                f"The step changed {self.text} in place after it was returned, and it is too large "
+                "to copy. Make that operation out of place, or have the step return what to score."
+            )
+
+
+_UNSEEN = (
+    " Calling `.forward` directly does not count. Nor does code that was compiled before the "
+    "monitor was set up: call torch.compiler.reset() first."
+)
+
+
+def _extremes(value: Tensor) -> Tensor:
+    """What stands in for a version, in inference mode and compiled code. It copies nothing."""
+    value = value.detach()
+    return torch.stack([value.amin(-1), value.amax(-1), value[..., value.shape[-1] // 2]])
+
+
+def _differs(value: Tensor, mark: Any) -> Any:
+    if isinstance(mark, int):
+        return value._version != mark
+    return ((_extremes(value) != mark) & (mark == mark)).any()
+
+
+def _child(module: nn.Module, key: str) -> Any:
+    if isinstance(module, nn.Sequential | nn.ModuleList) and key.startswith("-"):
+        return module[int(key)]
+    return getattr(module, key, None)
+
+
+def listening(paths: Sequence[SubmodulePath], step: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a step with the paths' hooks on their submodules."""
+    for path in paths:
+        path.start()
+    try:
+        return step(*args, **kwargs)
+    finally:
+        for path in paths:
+            path.stop()
