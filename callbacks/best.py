@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,6 +16,7 @@ from lightmeter.callbacks.monitor.evaluation import named_loaders
 from lightmeter.callbacks.monitor.keys import MOVED, Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
+from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics import Direction
 
@@ -105,7 +106,7 @@ class BestMetrics(Listener):
             self.judge(trainer, "train end")
             if self._stage == "val":  # Only now are the module's own training values this epoch's.
                 if self.values.get("best/epoch") == trainer.current_epoch:
-                    self.values = self.values | self._of_epoch(trainer, "train")
+                    self.values = self.values | _values(trainer, "train")
                 self._publish(trainer, "train")
             may_come = trainer.enable_validation and not self._has_validated
             if self.monitor not in trainer.callback_metrics and not may_come:
@@ -138,27 +139,18 @@ class BestMetrics(Listener):
         return self._is_improvement
 
     def _keep(self, trainer: Trainer) -> None:
-        self.results = []
-        values = {"best/epoch": float(trainer.current_epoch)} | self._of_epoch(trainer, "val")
-        values |= self._of_epoch(trainer, "train") if self._stage == "train" else {}
+        self.results = [each for _, each in _results(trainer, "train", "val")]
+        # The earlier best's values must not stand in for any that this epoch lacks.
+        values = dict.fromkeys(self.values, math.nan) | {"best/epoch": float(trainer.current_epoch)}
+        values |= _values(trainer, "train", is_over=self._stage == "train") | _values(
+            trainer, "val"
+        )
         self.values = values | {
             f"best/{key}": float(value)
             for key, value in trainer.callback_metrics.items()
             if key == self.monitor
             or (self._stage == "val" and re.match("val(id|idation)?[/_]", key))
         }
-
-    def _of_epoch(self, trainer: Trainer, stage: str) -> dict[str, float]:
-        """The monitors' values of this epoch, and the module's under the same keys."""
-        found: dict[str, Any] = {}
-        for monitor in monitors_in(callbacks_of(trainer)):
-            for each in monitor.results.get(stage, ()):
-                if each.epoch == trainer.current_epoch:
-                    self.results.append(each)
-                    found |= monitor.publisher.ours(trainer, each.headlines)
-                    theirs = monitor.publisher.theirs & each.headlines.keys()
-                    found |= {key: trainer.callback_metrics.get(key, math.nan) for key in theirs}
-        return {f"best/{key}": float(value) for key, value in found.items()}
 
     def _publish(self, trainer: Trainer, stage: str | None) -> None:
         """Log the training values, the others, or for None all.
@@ -189,6 +181,23 @@ class BestMetrics(Listener):
         if any(values.get(k) != self.values.get(k) for k in ("best/epoch", f"best/{self.monitor}")):
             self.results = []
         self.values = values
+
+
+def _results(trainer: Trainer, *stages: str) -> Iterator[tuple[Publisher, Results]]:
+    for monitor in monitors_in(callbacks_of(trainer)):
+        for each in (each for stage in stages for each in monitor.results.get(stage, ())):
+            if each.epoch == trainer.current_epoch:
+                yield monitor.publisher, each
+
+
+def _values(trainer: Trainer, stage: str, is_over: bool = True) -> dict[str, float]:
+    """This epoch's values; once the stage `is_over`, also the module's under the same keys."""
+    found: dict[str, Any] = {}
+    for poster, each in _results(trainer, stage):
+        found |= poster.ours(trainer, each.headlines)
+        theirs = poster.theirs & each.headlines.keys() if is_over else ()
+        found |= {key: trainer.callback_metrics.get(key, math.nan) for key in theirs}
+    return {f"best/{key}": float(value) for key, value in found.items()}
 
 
 def is_improvement(trainer: Trainer, results: Sequence[Results]) -> bool:

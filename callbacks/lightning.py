@@ -9,7 +9,7 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -138,17 +138,31 @@ def logging_interval(trainer: Any) -> int:
     return 1 if trainer.fast_dev_run else int(trainer.log_every_n_steps)
 
 
-def position(trainer: Trainer, accumulation: int) -> tuple[int, int, bool, bool]:
-    """A training batch's number and `logger_step`, whether it is logged, and whether it is last.
+class Position(NamedTuple):
+    """Where a training batch stands. A step that takes several from an iterator counts as one."""
 
-    A step that takes several batches from an iterator counts as one.
-    """
+    epoch: int
+    number: int
+    step: int  # its `logger_step`
+    is_logged: bool
+    is_last: bool
+
+
+def position(trainer: Any, accumulation: int) -> Position:
+    """That of the batch which is ending."""
     loop = trainer.fit_loop
     progress, step = loop.epoch_loop.batch_progress, loop.epoch_loop._batches_that_stepped
     count, every = progress.current.ready, logging_interval(trainer)
     is_last = progress.is_last_batch or count == loop.max_batches
     is_due = every > 0 and (trainer.should_stop or not (step + 1) % every)
-    return count - 1, step, is_due and (is_last or not count % accumulation), is_last
+    is_logged = is_due and (is_last or not count % accumulation)
+    return Position(loop.epoch_progress.current.processed, count - 1, step, is_logged, is_last)
+
+
+def is_counted(trainer: Any) -> bool:
+    """Whether a run that resumes from this moment would go on after the latest training batch."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(progress.processed == progress.ready)
 
 
 def validation_interval(trainer: Trainer) -> Any:
@@ -159,6 +173,7 @@ def validation_interval(trainer: Trainer) -> Any:
 def rows_in(batch: Any) -> int:
     """How many rows Lightning would count in a batch; 1 if it has no tensor."""
     try:
+        batch = None if isinstance(batch, Iterator) else batch
         return next((rows for rows in _extract_batch_size(batch) if rows is not None), 1)
     except RecursionError:
         return 1
@@ -249,12 +264,12 @@ def unwrap(owner: Strategy) -> None:
 
 
 def wrap_steps(trainer: Trainer, around: Callable[..., Any]) -> None:
-    """Run each step as `around(step, ...)`, which no callback's hook can come between.
+    """Run each step as `around(name, step, ...)`, which no callback's hook can come between.
 
     Right after a training step, Lightning divides its loss by `accumulate_grad_batches`.
     """
     for name in ("training_step", "validation_step", "test_step"):
-        _patch(trainer.strategy, name, around)
+        _patch(trainer.strategy, name, functools.partial(around, name))
 
 
 def wrap_evaluation_loaders(trainer: Trainer, wrap: Callable[[Any], Any]) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -27,7 +27,7 @@ from lightmeter.loggers.endings import is_sigterm
 from lightmeter.metrics import UnmatchedStateWarning
 from lightmeter.metrics.ranks import Ranks
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # Version 1 lacks the last batch's place, and the epoch of the latest values.
 
 
 class MetricMonitor(LightCallback):
@@ -159,13 +159,13 @@ class MetricMonitor(LightCallback):
         if stage in self.spec.units and stage in self.stages:
             self.spec.units[stage].look_up(trainer)
 
-    def _run_step(
-        self, trainer: Trainer, step: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+    def _run_step(self, trainer: Trainer, name: str, step: Any, *args: Any, **kwargs: Any) -> Any:
         if self._submodules:
             step = functools.partial(listening, self._submodules, step)
         outputs = step(*args, **kwargs)
-        self._training.divisor = trainer.accumulate_grad_batches
+        if name == "training_step" and "train" in self.stages:
+            self._training.divisor = trainer.accumulate_grad_batches
+            self._training.stepped = trainer, outputs, args[0]
         return outputs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -174,7 +174,7 @@ class MetricMonitor(LightCallback):
             path.detach()
         AfterHook.cancel_all(pl_module)
         lightning.unwrap(trainer.strategy)
-        self._evaluation, self._is_attached = None, False
+        self._evaluation, self._training.stepped, self._is_attached = None, None, False
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
@@ -192,6 +192,7 @@ class MetricMonitor(LightCallback):
         self._check_pairings(trainer)  # Schedulers exist only by now.
         lightning.restart_validation(trainer)
         self.publisher.post(trainer, dict(self.publisher.latest))
+        self._close_training(trainer, is_resumed=True)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         """Within a step that optimises by hand, activation checkpointing runs submodules again."""
@@ -210,20 +211,17 @@ class MetricMonitor(LightCallback):
         if self._is_starting:
             self._after_first_batch(trainer)
         if "train" in self.stages:
-            training = self._training
-            number, step, is_logged, is_last = lightning.position(trainer, training.divisor)
-            training.take(pl_module, outputs, batch, number, is_logged)
-            training.unlogged = step
-            if is_logged:
-                training.log_window(trainer, step)
-            if is_last:
-                self._close_training(trainer, step, is_over=True)
+            at = self._training.take(trainer, outputs, batch)
+            if at.is_logged:
+                self._training.log_window(trainer)
+            if at.is_last:
+                self._close_training(trainer)
 
     def _log_last_window(self, trainer: Trainer) -> None:
         """Lightning logs a step at which any callback has asked to stop, even one after us."""
         step, self._training.unlogged = self._training.unlogged, None
         if step is not None and trainer.should_stop and lightning.logging_interval(trainer):
-            self._training.log_window(trainer, step)
+            self._training.log_window(trainer)
 
     def _after_first_batch(self, trainer: Trainer) -> None:
         self._is_starting = False
@@ -236,15 +234,15 @@ class MetricMonitor(LightCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Close an epoch that was stopped before its last batch."""
         self._log_last_window(trainer)
-        self._close_training(trainer, max(lightning.logger_step(trainer) - 1, 0), is_over=False)
+        self._close_training(trainer)
         if self._is_starting and self._is_judged:
             lightning.excuse_repeated_check(trainer, self.publisher.latest)
         self._is_judged = True
         AfterHook(pl_module, "on_train_epoch_end", lambda: self._training.write_epochs(trainer))
 
-    def _close_training(self, trainer: Trainer, step: int, is_over: bool) -> None:
-        if results := self._training.close_epoch(trainer, step, is_over):
-            self._remember(trainer, [results])
+    def _close_training(self, trainer: Trainer, is_resumed: bool = False) -> None:
+        if results := self._training.close_epoch(trainer, is_resumed):
+            self._remember([results])
             self._announce(trainer, [results])
 
     # Validation and testing
@@ -282,8 +280,9 @@ class MetricMonitor(LightCallback):
         # In `fit` the publisher remembers; `validate` and `test` leave no trace on it.
         poster = self.publisher if trainer.state.fn == TrainerFn.FITTING else self.publisher.blank()
         for each in results:
+            each.epoch = trainer.current_epoch
             poster.post(trainer, each.headlines)
-        self._remember(trainer, results)
+        self._remember(results)
 
         def finish() -> None:
             self._announce(trainer, results)
@@ -296,9 +295,7 @@ class MetricMonitor(LightCallback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
 
-    def _remember(self, trainer: Trainer, results: list[Results]) -> None:
-        for each in results:
-            each.epoch = trainer.current_epoch
+    def _remember(self, results: list[Results]) -> None:
         self.results[results[0].stage], self._is_judged = results, False
 
     def _announce(self, trainer: Trainer, results: list[Results]) -> None:
@@ -314,6 +311,9 @@ class MetricMonitor(LightCallback):
             "version": STATE_VERSION,
             "training": self._training.state_dict(can_meet),
             "latest": dict(self.publisher.latest),
+            "trained": [
+                [each.epoch, dict(each.headlines)] for each in self.results.get("train", ())
+            ],
             "is_judged": self._is_judged,
         }
 
@@ -326,6 +326,9 @@ class MetricMonitor(LightCallback):
             self._training.load_state_dict(state_dict["training"])
         self.publisher.latest = dict(state_dict["latest"])
         self._is_judged = state_dict["is_judged"]
+        for epoch, headlines in state_dict.get("trained", ()) if self._is_fitting else ():
+            stem, empty = self.spec.prefix + "train/", self.spec.empty
+            self.results["train"] = [Results("train", stem, empty, {}, "0", epoch, dict(headlines))]
 
 
 def monitors_in(callbacks: Iterable[Any], asker: Callback | None = None) -> list[MetricMonitor]:

@@ -79,7 +79,7 @@ class SubmodulePath(Path):
 
     def read(self, outputs: Any, batch: Any) -> Any:
         """The value in this step."""
-        returned, marks, self._returned, self._marks = self._returned, self._marks, [], []
+        returned, marks = self._returned, self._marks
         if len(returned) == 1 and not isinstance(returned[0], NotFound):
             for value, mark in marks:
                 self._has_changed = self._has_changed | _differs(value, mark)

@@ -4,21 +4,23 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 
+from lightmeter.callbacks.lightning import Position, is_counted, logger_step, position
 from lightmeter.callbacks.monitor import keys, publisher
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import TRAINING_BYTES, Spec
 from lightmeter.metrics import Snapshot
 from lightmeter.metrics.ranks import Ranks
 
+_START = Position(0, -1, 0, False, False)
+
 
 class Progress(NamedTuple):
     """One rank's own rows, and how far it has come. A new one replaces it whole."""
 
     live: Snapshot  # the latest batches, on their device
-    next_batch: int
-    is_due: bool  # whether the window is complete, and being logged
+    at: Position  # of the last of them; it `is_logged` or `is_last` until that has been done
     is_published: bool  # whether the epoch has had no batch since its values were
     window: Snapshot  # on the host, the batches between the last logging point and `live`
     epoch: Snapshot  # likewise, from the epoch's start
@@ -35,75 +37,88 @@ class Training:
     def __init__(self, spec: Spec, poster: Publisher) -> None:
         self.spec, self.publisher, self.ranks = spec, poster, Ranks()
         self.divisor = 1  # of the latest step's loss, for accumulation
+        self.stepped: tuple[Trainer, Any, Any] | None = None  # outputs and batch, until taken
         self.unlogged: int | None = None  # the latest batch's step, unless a window ends with it
+        self._now = Progress(spec.empty, _START, True, spec.empty, spec.empty, True, ())
         self._has_seen_graph = False
-        self._now = Progress(spec.empty, 0, False, True, spec.empty, spec.empty, True, ())
         # Until an epoch has ended, it is not known which epoch keys the module logs itself.
         self._knows_their_keys = False
 
-    def take(
-        self, module: LightningModule, outputs: Any, batch: Any, number: int, is_due: bool
-    ) -> None:
-        """Take in a batch. Its number is followed, since a resumed run may skip any epoch hook."""
-        now, spec = self._now, self.spec
-        if number != now.next_batch:
+    def take(self, trainer: Trainer, outputs: Any, batch: Any) -> Position:
+        """Take in the batch that is ending."""
+        if (at := position(trainer, self.divisor)).number == 0 and not self._now.is_published:
+            _warn_of_no_values(self._now.at.epoch)
+        self._now = self._with_batch(trainer, at, outputs, batch, self.divisor)
+        self.stepped, self.unlogged = None, at.step
+        return at
+
+    def _with_batch(
+        self, trainer: Any, at: Position, outputs: Any, batch: Any, divisor: int
+    ) -> Progress:
+        now, spec, is_automatic = (
+            self._now,
+            self.spec,
+            trainer.lightning_module.automatic_optimization,
+        )
+        if at.number != now.at.number + 1:  # A resumed run may skip any epoch hook.
             window = now.window.merge(now.live.to(None))
             now = now._replace(
-                live=spec.empty, window=window, epoch=spec.empty, is_whole=not number
+                live=spec.empty, window=window, epoch=spec.empty, is_whole=not at.number
             )
         live, skipped = now.live, outputs is None or (type(outputs) is dict and not outputs)
-        if not (skipped and (module.automatic_optimization or spec.paths.into_outputs)):
+        if not (skipped and (is_automatic or spec.paths.into_outputs)):
             step = spec.read("train", outputs, batch)
             if not self._has_seen_graph and step.preds is not None:
                 self._has_seen_graph = True
                 spec.logits.check_graph(step.preds)
-            if self.divisor != 1 and module.automatic_optimization and step.loss is outputs["loss"]:
-                step.loss = step.loss * self.divisor
+            if divisor != 1 and is_automatic and step.loss is outputs["loss"]:
+                step.loss = step.loss * divisor
             live = step.added_to(live)
-        self._now = Progress(live, number + 1, is_due, False, *now[4:])
+        return Progress(live, at, False, *now[3:])
 
-    def log_window(self, trainer: Trainer, step: int) -> None:
+    def log_window(self, trainer: Trainer) -> None:
         """Log the step values: those of the batches since the last such point."""
-        now, empty = self._now, self.spec.empty
-        news = now.live.to(None)
-        (window,) = self.ranks.merged([now.window.merge(news)])
-        self._now = Progress(
-            empty, now.next_batch, False, now.is_published, empty, now.epoch.merge(news), *now[6:]
-        )
-        self.unlogged = None
-        self.spec.check(window, "train", is_window=True)
-        values = keys.step_values(window, self.spec.prefix + "train/", self.spec.classes)
-        publisher.write(trainer, self.publisher.post(trainer, values), step)
-
-    def close_epoch(self, trainer: Trainer, step: int, is_over: bool) -> keys.Results | None:
-        """Publish the epoch, once. Unless it `is_over`, a resumed run may add to it."""
         now, spec = self._now, self.spec
-        if now.is_published:
+        news, at = now.live.to(None), now.at._replace(is_logged=False)
+        (window,) = self.ranks.merged([now.window.merge(news)])
+        epoch, self.unlogged = now.epoch.merge(news), None
+        self._now = Progress(spec.empty, at, now.is_published, spec.empty, epoch, *now[5:])
+        spec.check(window, "train", is_window=True)
+        values = keys.step_values(window, spec.prefix + "train/", spec.classes)
+        publisher.write(trainer, self.publisher.post(trainer, values), at.step)
+
+    def close_epoch(self, trainer: Trainer, is_resumed: bool = False) -> keys.Results | None:
+        """Publish the epoch, once. Unless its last batch has come, a resumed run may add to it.
+
+        With `is_resumed`, only an epoch that was saved between its last batch and this.
+        """
+        now, spec = self._now, self.spec
+        if now.is_published or (is_resumed and not now.at.is_last):
             return None
+        number = now.at.epoch if now.at.is_last else trainer.current_epoch
         news, stem, results = now.live.to(None), spec.prefix + "train/", None
         now = now._replace(
             live=spec.empty, window=now.window.merge(news), epoch=now.epoch.merge(news)
         )
         (epoch,) = self.ranks.merged([now.epoch])
         if not now.is_whole:
-            warnings.warn(
-                f"Epoch {trainer.current_epoch} has no training values: the checkpoint did not "
-                "hold the state of its earlier batches.",
-                stacklevel=1,
-            )
+            _warn_of_no_values(number)
         elif keys.has_values(epoch):
             spec.check(epoch, "train")
             results = keys.epoch_results(epoch, "train", stem, spec.classes, {})
+            step = now.at.step if now.at.is_last else max(logger_step(trainer) - 1, 0)
+            results.epoch = number
             values = self.publisher.post(trainer, results.headlines) | results.breakdowns
-            at = trainer.current_epoch if spec.by_epoch else step
-            now = now._replace(unwritten=(*now.unwritten, (values, at)))
+            now = now._replace(
+                unwritten=(*now.unwritten, (values, number if spec.by_epoch else step))
+            )
             if not spec.by_epoch and not spec.prefix:
-                number = self.publisher.ours(trainer, {"epoch": trainer.current_epoch})
-                publisher.write(trainer, number, step)
+                publisher.write(trainer, self.publisher.ours(trainer, {"epoch": number}), step)
         elif not any(key.startswith(stem) for key in self.publisher.latest):
             raise spec.paths.nothing_returned("train")  # Otherwise, batches were merely skipped.
-        if is_over:
-            now = now._replace(epoch=spec.empty, next_batch=0, is_whole=True)
+        if now.at.is_last:
+            at = now.at._replace(number=-1, is_last=False)
+            now = now._replace(at=at, epoch=spec.empty, is_whole=True)
         self._now = now._replace(is_published=True)
         if self._knows_their_keys:
             self.write_epochs(trainer)
@@ -119,17 +134,22 @@ class Training:
     def state_dict(self, can_meet: bool) -> dict[str, Any]:
         """All ranks' rows, as plain data. Nothing changes, so a signal handler may call this."""
         now = self._now
+        if self.stepped and is_counted(self.stepped[0]):
+            trainer, outputs, batch = self.stepped
+            if (at := position(trainer, self.divisor)).number != now.at.number or now.is_published:
+                now = self._with_batch(trainer, at, outputs, batch, divisor=1)
         window = epoch = self.spec.empty
-        is_whole = not now.next_batch
+        is_whole = now.at.number < 0
         if can_meet:
             news = now.live.to(None)
-            window = window if now.is_due else now.window.merge(news)
+            window = window if now.at.is_logged else now.window.merge(news)
             window, epoch = self.ranks.merged([window, now.epoch.merge(news)])
-            is_whole = now.is_whole and len({*self.ranks.gathered(now.next_batch)}) == 1
+            is_whole = now.is_whole and len({*self.ranks.gathered(now.at.number)}) == 1
         stored = {"window": window.bounded(TRAINING_BYTES / 2), "epoch": epoch}
         return {
             **{k: {"metrics": v.state_dict(), "loss": v.loss_sums} for k, v in stored.items()},
-            "next_batch": now.next_batch,
+            "next_batch": now.at.number + 1,
+            "last_batch": {"epoch": now.at.epoch, "step": now.at.step, "is_last": now.at.is_last},
             "is_whole": is_whole,
             "unwritten": list(now.unwritten),
             "is_published": now.is_published,
@@ -140,7 +160,14 @@ class Training:
         empty = self.spec.empty
         stored = [empty.loaded(state[k]["metrics"], state[k]["loss"]) for k in ("window", "epoch")]
         window, epoch = (empty if self.ranks.rank else each.to(None) for each in stored)
-        place = state["next_batch"], False, state["is_published"]
-        self._now = Progress(
-            empty, *place, window, epoch, state["is_whole"], (*state["unwritten"],)
-        )
+        at = _START._replace(number=state["next_batch"] - 1, **state.get("last_batch", {}))
+        rest = window, epoch, state["is_whole"], (*state["unwritten"],)
+        self._now = Progress(empty, at, state["is_published"], *rest)
+
+
+def _warn_of_no_values(epoch: int) -> None:
+    warnings.warn(
+        f"Epoch {epoch} has no training values: the checkpoint did not hold the state of all of "
+        "its batches.",
+        stacklevel=1,
+    )

@@ -1,6 +1,7 @@
 """What each rank runs in `test_ranks.py`. It checks itself, then leaves its values in a file."""
 
 import json
+import math
 import sys
 import warnings
 from pathlib import Path
@@ -13,10 +14,12 @@ import torch.distributed as dist
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import CombinedLoader
 from pytest import approx
+from torch.utils.data import Sampler
 from torchmetrics.classification import MulticlassF1Score
 
-from lightmeter.callbacks import MetricMonitor
+from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport, ThresholdTuner
 from lightmeter.metrics import CategoricalAccuracy, CategoricalF1, Running
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
@@ -37,6 +40,35 @@ def each_row_counts_once(make):
     assert logged(run.logger, "train") == approx(truth(*TRAIN))
     assert run.logger.values("val/support") == [101, 101]
     return {key: float(value) for key, value in run.callback_metrics.items()}
+
+
+def other_repeats_count_once(make, rank, ranks):
+    class Pads(Sampler):
+        """Fills every rank's last batch."""
+
+        def __len__(self):
+            return 8 * math.ceil(101 / 8 / ranks)
+
+        def __iter__(self):
+            return (index % 101 for index in range(rank * len(self), (rank + 1) * len(self)))
+
+    own = {"use_distributed_sampler": False}
+    result = make(monitor(), **own).test(Echo(), loader(VAL, sampler=Pads()), verbose=False)
+    assert result == [staged("test", VAL)]
+    mine = [column[:96][rank::ranks] for column in VAL]  # The same indices are other rows here.
+    result = make(monitor(), **own).test(
+        Echo(), loader(mine, sampler=range(96 // ranks)), verbose=False
+    )
+    assert result == [staged("test", [column[:96] for column in VAL])]
+
+    class Paired(Echo):
+        def step(self, batch, batch_idx):
+            return super().step(list(map(torch.cat, zip(*filter(None, batch), strict=True))), 0)
+
+    short = rows(4 * ranks + 1)  # Its repeat would be alone in its batch.
+    both = CombinedLoader([loader(short, 4), loader(TRAIN, 4)], "max_size")
+    result = make(monitor()).test(Paired(), both, verbose=False)
+    assert result == [staged("test", list(map(torch.cat, zip(short, TRAIN, strict=True))))]
 
 
 def flattened_tokens(make):
@@ -140,6 +172,10 @@ def stop_and_resume(make, rank, ranks):
     assert logged(run.logger, "train") == approx(truth(*TRAIN))
 
 
+def with_odd(model, outputs, batch, batch_idx):
+    return outputs | {"odd": batch[0].softmax(1)[:, 1], "is_odd": batch[1] == 1}
+
+
 class Leave(Callback):
     def on_fit_end(self, trainer, pl_module):
         values = {key: float(value) for key, value in trainer.callback_metrics.items()}
@@ -154,10 +190,21 @@ def main(strategy, devices, nodes, device="cpu"):
 
     warnings.filterwarnings("error", message=".*sync_dist")
     if strategy == "ddp_spawn":
-        make(monitor(), Leave()).fit(Echo(), loader(TRAIN), loader(VAL))
+        odd = MetricMonitor(
+            "f1", kind="binary", prefix="odd", preds="outputs.odd", targets="outputs.is_odd"
+        )
+        best, tuner, report = BestMetrics(), ThresholdTuner(), MetricReport(max_figures=0)
+        run, model = make(monitor(), odd, best, tuner, report, Leave()), Echo(with_odd)
+        run.fit(model, loader(TRAIN), loader(VAL))
+        assert best.score == approx(truth(*VAL)["loss"])
+        (cut,), (result,) = tuner.thresholds["odd/"], run.test(model, loader(VAL))
+        want = sk.f1_score(VAL[1] == 1, VAL[0].softmax(1)[:, 1] > cut)
+        assert result["odd/test/tuned/f1"] == approx(want)
+        assert "Best validation epoch" in Path(report.path).read_text("utf-8")
         return
     values = each_row_counts_once(make)
     rank, ranks = dist.get_rank(), dist.get_world_size()
+    other_repeats_count_once(make, rank, ranks)
     flattened_tokens(make)
     values |= uneven_shards_and_missing_heads(make, rank)
     traffic_is_bounded(make)

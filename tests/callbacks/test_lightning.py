@@ -90,7 +90,7 @@ def test_excuse_repeated_check():
 def test_position_logger_step_and_logging_interval(every, accumulation):
     watch = on(
         "on_train_batch_end",
-        lambda t: (*lightning.position(t, accumulation), lightning.logger_step(t)),
+        lambda t: (*lightning.position(t, accumulation)[1:], lightning.logger_step(t)),
     )
     run = trainer(
         watch, max_epochs=2, log_every_n_steps=every, accumulate_grad_batches=accumulation
@@ -102,6 +102,12 @@ def test_position_logger_step_and_logging_interval(every, accumulation):
     assert [(step, n) for n, step, due, *_ in watch.found if due] == run.logger.points["number"]
     assert all(found[1] == found[4] for found in watch.found)
     assert lightning.logging_interval(run) == every
+
+
+def test_is_counted():
+    hooks = [on(hook, lightning.is_counted) for hook in ("on_after_backward", "on_train_batch_end")]
+    trainer(*hooks).fit(Echo(), DATA)
+    assert [each.found for each in hooks] == [[False] * 7, [True] * 7]
 
 
 def test_moment():
@@ -172,7 +178,7 @@ def test_wrap_evaluation_loaders_and_unwrap():
 def test_wrap_steps():
     seen = []
 
-    def around(step, *args):
+    def around(name, step, *args):
         outputs = step(*args)
         seen.append(outputs["loss"].item() / run.accumulate_grad_batches)
         return outputs

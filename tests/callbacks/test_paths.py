@@ -1,10 +1,14 @@
 """Models that cannot be edited."""
 
 import collections
+import copy
 import dataclasses
+import io
+import weakref
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from pytest import approx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -104,3 +108,82 @@ def test_targets_may_hold_more_than_the_heads(mapping):
     logits = torch.eye(3)[tokens.roll(-1, 1)]
     (result,) = trainer(watch).test(Language(), loader((logits, tokens), 4))
     assert result["test/word/categorical_accuracy"] == 1
+
+
+class Changes(Echo):
+    """Changes a submodule's output in place, after it has been returned."""
+
+    def __init__(self, change):
+        super().__init__(change)
+        self.net = torch.nn.Hardtanh(-99, 99)
+
+    def step(self, batch, batch_idx):
+        return self.change(self.net(batch[0])).mean() * self.weight
+
+
+@pytest.mark.parametrize("call", ["fit", "test"])
+@pytest.mark.parametrize("width", [4, 100_000], ids=["small", "large"])
+def test_an_output_that_is_changed_in_place_is_right_or_refused(call, width):
+    def mae(change):
+        run = trainer(MetricMonitor("mae", preds="module.net", targets="batch.0"))
+        getattr(run, call)(Changes(change), loader([torch.rand(16, width)]))
+        return run.logger.values("train/mae" if call == "fit" else "test/mae")
+
+    assert mae(lambda x: x + 16) == [0]
+    if width == 4:
+        assert mae(lambda x: x.add_(16)) == [0]
+    else:
+        with pytest.raises(ValueError, match=r"changed module\.net in place.*out of place"):
+            mae(lambda x: x.add_(16))
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_epoch_end", "on_train_batch_end", "on_before_zero_grad"]
+)
+def test_the_hook_is_in_no_copy_of_the_model(hook):
+    def export(trainer, model, *_):
+        torch.save(model.net, file := io.BytesIO())
+        found.append((b"lightmeter" in file.getvalue(), copy.deepcopy(model.net)._forward_hooks))
+        assert torch.jit.script(model.net)(torch.ones(1)) == 1
+
+    found, exporter = [], Callback()
+    setattr(exporter, hook, export)
+    (run := trainer(monitor(preds="module.net", targets="batch.1"), exporter)).fit(
+        Closed(), loader(DATA)
+    )
+    assert found and all(each == (False, {}) for each in found)
+    assert logged(run.logger, "train") == approx(truth(*DATA))
+
+
+def test_a_copy_that_is_made_within_the_step_is_not_listened_to():
+    def with_teacher(net, x):
+        taught.append(weakref.ref(copy.deepcopy(net)(x.detach() * 2)))
+        return net(x)
+
+    taught, run = [], trainer(monitor(preds="module.net", targets="batch.1"))
+    run.fit(Closed(with_teacher), loader(DATA))
+    assert logged(run.logger, "train") == approx(truth(*DATA))
+    assert [output() for output in taught] == [None] * 4
+
+
+@pytest.mark.parametrize("width", [3, 100_000], ids=["small", "large"])
+def test_compiled_code_that_ran_before_is_named_and_the_cure_works(width):
+    class Previews(Callback):
+        def on_test_batch_start(self, trainer, model, batch, batch_idx):
+            model.compiled(batch[0])
+
+    class Compiled(Echo):
+        def step(self, batch, batch_idx):
+            return self.compiled(batch[0]).sum()
+
+    model, data = Compiled(), loader([torch.rand(16, width)])
+    model.net = torch.nn.Hardtanh(-99, 99)
+    model.compiled = torch.compile(lambda x: model.net(x) * 2, backend="eager")
+    watch = MetricMonitor("mae", preds="module.net", targets="batch.0")
+    torch.compiler.reset()
+    trainer().test(model, data)
+    with pytest.raises(ValueError, match=r"ran 0 times.*compiled.*torch\.compiler\.reset"):
+        trainer(watch).test(model, data)
+    torch.compiler.reset()
+    assert trainer(watch, Previews()).test(model, data)[0]["test/mae"] == 0
+    assert torch._dynamo.config.skip_nnmodule_hook_guards

@@ -27,7 +27,7 @@ class Requeue(Callback):
 
     def on_train_batch_end(self, trainer, model, outputs, batch, batch_idx):
         watch = trainer.callbacks[1]
-        if batch_idx == self.batch:
+        if batch_idx == self.batch and not trainer.current_epoch:
             self.tracing = at_every_line(lambda: self.save(trainer, watch))
             self.tracing.__enter__()
 
@@ -40,25 +40,25 @@ class Requeue(Callback):
         if tracing := vars(self).pop("tracing", None):
             tracing.__exit__(None, None, None)
 
+    on_train_epoch_end = on_train_batch_start
 
-@pytest.mark.parametrize("batch", [2, 3], ids=["plain", "logging point"])
-def test_a_checkpoint_from_any_line_resumes_exactly_or_says_that_it_cannot(batch):
-    whole, requeue = trainer(monitor(), log_every_n_steps=2), Requeue(batch)
+
+@pytest.mark.parametrize("batch", [2, 3, 5], ids=["plain", "logging point", "last"])
+def test_a_checkpoint_from_any_line_resumes_exactly(batch):
+    options = {"log_every_n_steps": 2, "max_epochs": 2}
+    whole, requeue = trainer(monitor(), **options), Requeue(batch)
     whole.fit(Echo(), Resumable(TRAIN, 8))
-    interrupted = trainer(requeue, monitor(), log_every_n_steps=2)
+    interrupted = trainer(requeue, monitor(), **options)
     interrupted.fit(Echo(), Resumable(TRAIN, 8))
     assert interrupted.logger.points == whole.logger.points
-    before, *after = requeue.saved.values()
-    with pytest.warns(UserWarning, match="no training values"):  # Lightning has counted the batch.
-        (run := trainer(monitor())).fit(Echo(), Resumable(TRAIN, 8), ckpt_path=before)
-    assert "train/f1" not in run.logger.points
-    assert after
-    for path in after:
-        run = trainer(monitor(), log_every_n_steps=2)
+    assert requeue.saved
+    for path in requeue.saved.values():
+        run = trainer(monitor(), **options)
         run.fit(Echo(), Resumable(TRAIN, 8), ckpt_path=path)
-        assert logged(run.logger, "train") == approx(truth(*TRAIN))
-        steps = run.logger.values("train/f1_step")
-        assert steps == approx(whole.logger.values("train/f1_step")[-len(steps) :])
+        assert run.logger.points["train/f1"] == whole.logger.points["train/f1"]
+        assert run.logger.values("train/loss") == approx([truth(*TRAIN)["loss"]] * 2)
+        steps = run.logger.points["train/f1_step"]
+        assert steps == whole.logger.points["train/f1_step"][-len(steps) :]
 
 
 @pytest.mark.parametrize("every", [2, 50])

@@ -56,10 +56,13 @@ def test_a_checkpoint_of_all_five_callbacks_goes_on(path):
     resumed = fit(*after, ckpt_path="stop.ckpt", logger=[Memory(), TensorBoardLogger("logs")])
     points = resumed.logger.points
     assert {"train/real/rmse", "train/is_two/auroc_step", "best/epoch"} <= points.keys()
-    for key in whole:
+    # These two did not store the training values of an epoch that was best before its end.
+    lacking = "best/train/" if path.name.startswith(("running_2", "running_3")) else ()
+    for key in (key for key in whole if not key.startswith(lacking)):
         later = {step: value for step, value in whole[key] if step >= 15}
         assert {step: dict(points[key])[step] for step in later} == approx(later, nan_ok=True), key
-    assert after[1].values == approx(before[1].values)
+    best = {key: value for key, value in before[1].values.items() if not key.startswith(lacking)}
+    assert after[1].values == approx(best)
     (got,), (want,) = after[3].findings("fit"), before[3].findings("fit")
     assert got["about"] == want["about"] == "Epoch 0, after 5 steps."
 

@@ -1,0 +1,119 @@
+"""Calls that look right and would give a plausible wrong value; and their cures."""
+
+import functools
+
+import pytest
+import sklearn.metrics as sk
+import torch
+import torchmetrics
+from pytest import approx
+from torch.nn import functional
+
+from lightmeter import metrics as m
+from lightmeter.metrics import MetricStack, Running, cost
+from tests.metrics.catalogue import REGISTERED, Case
+from tests.metrics.oracles import BUILT_IN, assert_same
+
+IMAGES = torch.arange(4 * 16.0).reshape(4, 4, 4)
+
+
+@pytest.mark.parametrize("cls", BUILT_IN, ids=lambda cls: cls.__name__)
+def test_only_one_obvious_option_may_be_given_without_its_name(cls):
+    if name := {"TopKAccuracy": "k", "BinaryFBeta": "beta", "CategoricalFBeta": "beta"}.get(
+        cls.__name__
+    ):
+        assert repr(cls(3)) == repr(cls(**{name: 3})) != repr(cls())
+    with pytest.raises(TypeError, match=r"cannot tell what 10 is for\. Give its options by name"):
+        cls(*[3] * bool(name), 10)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+@pytest.mark.parametrize("cls", [c for c in REGISTERED if not c.is_count], ids=lambda c: c.__name__)
+def test_scaling_all_weights_changes_no_value(cls, scale):
+    case = Case(cls, {})
+    batch = case.batch(40)
+    batch["sample_weight"] = batch["sample_weight"] * 0.7310585  # AUEPC counts whole ones as rows.
+    stack = MetricStack(it=case.metric())
+    scaled = batch | {"sample_weight": batch["sample_weight"] * (scale + 0.1 * (scale > 1))}
+    assert_same(stack(**scaled), stack(**batch))
+
+
+def test_a_recall_of_nothing_is_zero_under_tiny_weights():
+    assert m.BinaryRecall()([0.1, 0.2], [1, 1], sample_weight=1e-9) == 0
+
+
+def test_the_advice_for_one_hot_rows_gives_the_right_value():
+    guesses, labels = torch.randint(4, (2, 40), generator=torch.Generator().manual_seed(0))
+    x, y = functional.one_hot(guesses), functional.one_hot(labels)
+    with pytest.raises(ValueError, match="one-hot rows, pass the argmax of both, with num_classes"):
+        m.CategoricalF1()(x, y)
+    got = m.CategoricalF1(num_classes=4)(x.argmax(1), y.argmax(1))
+    assert got == approx(sk.f1_score(labels, guesses, average="macro"))
+
+
+def test_the_advice_for_two_logits_gives_the_right_cost():
+    logits, metric = torch.tensor([[3.0, 1.0], [0.0, 2.0]]), cost.CostMetric({"fn_cost": 1})
+    with pytest.raises(ValueError, match=r"of logits, y_score\[:, 1\] - y_score\[:, 0\]"):
+        metric.with_options(from_logits=True)([1, 1], logits)
+    got = metric.with_options(from_logits=True)([1, 1], logits[:, 1] - logits[:, 0])
+    assert got == approx(metric([1, 1], logits.softmax(1)[:, 1]))
+
+
+def per_image(inputs, targets):
+    return (inputs - targets).flatten(1).amax(1).mean()
+
+
+def test_a_mask_of_rows_keeps_a_functions_other_axes():
+    running = Running(per_image)
+    running.update(IMAGES, IMAGES * 0, mask=torch.tensor([1, 0, 1, 0])[:, None, None])
+    assert running.average == (15 + 47) / 2
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        per_image,
+        torchmetrics.CosineSimilarity(),
+        torch.nn.KLDivLoss(reduction="batchmean"),
+        torch.nn.MultiLabelSoftMarginLoss(),
+        torchmetrics.classification.BinaryAccuracy(multidim_average="samplewise"),
+    ],
+)
+def test_a_mask_of_cells_is_refused_where_flattening_may_matter(member):
+    with pytest.raises(ValueError, match="a mask of cells would flatten"):
+        Running(member).update(IMAGES, IMAGES, mask=IMAGES > 9)
+
+
+@pytest.mark.parametrize(
+    "member",
+    [
+        torch.nn.L1Loss(),
+        functional.l1_loss,
+        functools.partial(functional.l1_loss, reduction="sum"),
+        torchmetrics.MeanAbsoluteError(),
+    ],
+)
+def test_a_mask_of_cells_flattens_for_losses_that_pool_them(member):
+    got = MetricStack(it=member)(IMAGES, IMAGES * 0, mask=IMAGES < 3).it
+    assert got == (3 if isinstance(member, functools.partial) else 1)
+
+
+@pytest.mark.parametrize(
+    "reduce", [lambda x: x.mean((1, 2)), lambda x: x, torch.flatten, torch.mean]
+)
+def test_a_value_per_row_or_cell_is_averaged(reduce):
+    running = Running(lambda inputs, targets: reduce(inputs))
+    running.update(IMAGES[:3], IMAGES[:3])
+    running(IMAGES[3:], IMAGES[3:])
+    assert running.average == IMAGES.mean()
+
+
+def test_any_other_vector_is_refused_unless_the_call_is_direct():
+    def by_column(inputs, targets):
+        return inputs.mean((0, 1))
+
+    running = Running(by_column)
+    for feed in (running, running.update):
+        with pytest.raises(ValueError, match=r"shape \(4,\).*not one per row or per cell.*a dict"):
+            feed(IMAGES[:3], IMAGES[:3])
+    assert MetricStack(by_column)(IMAGES[:3], IMAGES[:3]).by_column.tolist() == [22, 23, 24, 25]
