@@ -26,7 +26,8 @@ STATE_VERSION = 1
 class BestMetrics(Listener):
     """Logs `best/epoch`, and `best/<key>` for every value of the epoch that is best by `monitor`.
 
-    The direction comes from the metric. `mode` ("min" or "max") is for a key that has none.
+    The direction comes from the metric. `mode` ("min" or "max") is for a key that has none,
+    unless it has the word "loss" in it.
     """
 
     def __init__(self, monitor: str = "val/loss", mode: str | None = None) -> None:
@@ -57,23 +58,28 @@ class BestMetrics(Listener):
         for a key that may have one in it.
         """
         loaders = () if loaders is None and self.mode else loaders
-        keys = [each.spec.look_up(self.monitor, loaders) for each in monitors_in(callbacks, self)]
+        keys = [each.known.look_up(self.monitor, loaders) for each in monitors_in(callbacks, self)]
         key = next(filter(None, keys), None)
         if key and (key.is_step or key.stage == "test"):
             raise ValueError(f"BestMetrics needs a val or train epoch key, not {self.monitor!r}.")
-        self._stage = key.stage if key else self._stage
+        stems = tuple(each.specs["train"].stem for each in monitors_in(callbacks))
+        self._stage = (
+            key.stage if key else "train" if self.monitor.startswith(stems) else self._stage
+        )
         own = key.direction.value if key and key.direction else None
         if self.mode and own and self.mode != own:
             raise ValueError(
                 f"{self.monitor!r} is best at its {own}. Leave out mode={self.mode!r}."
             )
-        if mode := own or self.mode:
+        is_loss = "loss" in re.split("[/_]", self.monitor.lower())
+        if mode := own or self.mode or ("min" if is_loss else None):
             return mode
         if key:
             raise ValueError(f"Neither way is known to be better for {self.monitor!r}. Set mode.")
-        hint = monitors_in(callbacks, self)[0].spec.suggestion(self.monitor)
+        hint = monitors_in(callbacks, self)[0].known.suggestion(self.monitor)
         raise ValueError(
-            f"No monitor logs {self.monitor!r}. {hint} For the module's own, set mode."
+            f"No metric is logged as {self.monitor!r}. {hint} If it is a term, or a key of the "
+            'module\'s own, set mode to "min" or "max".'
         )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -145,6 +151,8 @@ class BestMetrics(Listener):
         values |= _values(trainer, "train", is_over=self._stage == "train") | _values(
             trainer, "val"
         )
+        if self._stage == "val":
+            values |= {f"best/{k}": v for each in self.results for k, v in each.modules_own.items()}
         self.values = values | {
             f"best/{key}": float(value)
             for key, value in trainer.callback_metrics.items()
@@ -157,7 +165,7 @@ class BestMetrics(Listener):
 
         At every epoch: MLflow's run table shows the highest step, even one from before a resume.
         """
-        specs = [monitor.spec for monitor in monitors_in(callbacks_of(trainer))]
+        specs = [monitor.specs["train"] for monitor in monitors_in(callbacks_of(trainer))]
         starts = tuple(f"best/{move}{s.prefix}train/" for s in specs for move in ("", MOVED))
         values = {
             k: v

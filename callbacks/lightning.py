@@ -170,13 +170,19 @@ def validation_interval(trainer: Trainer) -> Any:
     return getattr(trainer, "val_check_interval", None)
 
 
-def rows_in(batch: Any) -> int:
-    """How many rows Lightning would count in a batch; 1 if it has no tensor."""
+def rows_in(batch: Any) -> int | None:
+    """How many rows Lightning would count in a batch; None if it has no tensor."""
     try:
         batch = None if isinstance(batch, Iterator) else batch
-        return next((rows for rows in _extract_batch_size(batch) if rows is not None), 1)
+        return next((rows for rows in _extract_batch_size(batch) if rows is not None), None)
     except RecursionError:
-        return 1
+        return None
+
+
+def logged_by_module(trainer: Trainer) -> dict[str, float]:
+    """The epoch values that the module has logged in the evaluation that is ending."""
+    values = trainer._logger_connector.metrics["callback"]
+    return {key: float(value) for key, value in values.items() if value.numel() == 1}
 
 
 def moment(trainer: Trainer) -> tuple[int, int]:

@@ -56,7 +56,8 @@ class ThresholdTuner(Listener):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check that there is something to tune. A new `fit` starts without thresholds."""
         monitors = monitors_in(callbacks_of(trainer), self)
-        found = {"/".join(head) for monitor in monitors for head in self._templates(monitor.spec)}
+        specs = [spec for monitor in monitors for spec in monitor.specs.values()]
+        found = {"/".join(head) for spec in specs for head in self._templates(spec)}
         if not found or not found.issuperset(self.heads or ()):
             wanted = "a cost metric" if self.objective.name == "cost" else "a binary metric"
             where = f"each of the heads {list(self.heads)}" if self.heads else "the monitor"
@@ -74,14 +75,14 @@ class ThresholdTuner(Listener):
             if self.objective.fits(metric) and (self.heads is None or "/".join(head) in self.heads)
         }
 
-    def extra_statistics(self, spec: Spec, stage: str) -> Iterator[tuple[Name, Statistic]]:
+    def extra_statistics(self, spec: Spec) -> Iterator[tuple[Name, Statistic]]:
         """In validation, keep the scores."""
-        for head, template in self._templates(spec).items() if stage == "val" else ():
+        for head, template in self._templates(spec).items() if spec.stage == "val" else ():
             yield head, self.objective.statistic(template)
 
-    def extra_members(self, spec: Spec, stage: str) -> Iterator[Member]:
+    def extra_members(self, spec: Spec) -> Iterator[Member]:
         """In the test, add the metrics at the tuned threshold."""
-        for head, template in self._templates(spec).items() if stage == "test" else ():
+        for head, template in self._templates(spec).items() if spec.stage == "test" else ():
             if thresholds := self.thresholds.get(spec.prefix + "/".join(head)):
                 yield from self._tuned(spec, head, template, thresholds)
             else:

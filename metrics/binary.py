@@ -9,7 +9,9 @@ import numpy as np
 from lightmeter import naming
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.cell_metric import CellMetric, options
+from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.readers import BinaryReader
+from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.maths import Array, ratio, root
 from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.outcomes import Beta, Smoothed
@@ -20,10 +22,16 @@ from lightmeter.metrics.statistics.counts import thresholds
 
 @options
 class BinaryMetric(CellMetric):
-    """The base for binary metrics. Inputs are probabilities unless `from_logits` is set."""
+    """The base for binary metrics. Inputs are probabilities unless `from_logits` is set.
+
+    A target may have a score for each of its two classes, except with `tasks` or `multilabel`.
+    With `soft_targets`, it may lie between 0 and 1.
+    """
 
     mask_target: int | Sequence[int] | None = -1
     from_logits: bool = False
+    soft_targets: bool = field(default=False, repr=False)
+    multilabel: bool = field(default=False, repr=False)
 
     direction = Direction.MAXIMIZE
     kind = "binary"
@@ -31,7 +39,8 @@ class BinaryMetric(CellMetric):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(mask_target=naming.ignored_labels(self.mask_target))
-        self._set_flag("from_logits")
+        for flag in ("from_logits", "soft_targets", "multilabel"):
+            self._set_flag(flag)
 
     @property
     def takes_probabilities(self) -> bool:
@@ -40,10 +49,26 @@ class BinaryMetric(CellMetric):
 
     @property
     def reader(self) -> BinaryReader:
-        ignored = tuple(naming.as_list(self.mask_target))
         return BinaryReader(
-            **self.reading, mask_target=ignored, probabilities=self.takes_probabilities
+            **self.reading,
+            mask_target=tuple(naming.as_list(self.mask_target)),
+            probabilities=self.takes_probabilities,
+            soft=self.soft_targets,
+            from_logits=self.from_logits,
         )
+
+    def check(self, batch: Batch, layout: Layout) -> None:
+        if layout.class_axis is not None and (self.multilabel or self.task_names):
+            raise ValueError(
+                f"Inputs of shape {tuple(batch.inputs.shape)} have two scores per target, but with "
+                "tasks or several labels each target takes one. Give a target for each score; or "
+                'for two classes, use kind="binary" without tasks.'
+            )
+        if layout.from_logits not in (None, self.from_logits):
+            raise ValueError(
+                "With two scores per target, all metrics must be told whether those are logits. "
+                "Give each the same from_logits."
+            )
 
     def guess_statistics(self) -> Sequence[Statistic]:
         if any(each.keywords != () for each in self.statistics()):

@@ -57,6 +57,7 @@ class CellMetric(Metric):
     has_lanes = True
     differentiable: ClassVar[bool] = False
     kind: ClassVar[str | None] = None  # "binary", "multiclass" or "regression", for a report
+    uses_soft_targets: ClassVar[bool] = False  # as they are, and not by their largest class
     is_unbeatable: ClassVar[bool] = False  # whether some constant is perfect at it on any data
 
     def __new__(cls, *args: Any, **options: Any) -> Self:

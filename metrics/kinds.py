@@ -14,6 +14,7 @@ KINDS = {
     "multilabel": ("binary_", ("accuracy", "precision", "recall", "f1", "auroc")),
     "cost": ("binary_", ("cost", "savings", "accuracy", "precision", "recall")),
     "regression": ("", ("rmse", "mae", "r2")),
+    "multitask": ("", ("rmse", "mae", "r2")),
     "spectral": ("", ("sid", "earthmovers")),
 }
 
@@ -29,10 +30,11 @@ def stack_of(
     >>> stack_of(["f1", {"top_k_accuracy": {"k": 3}}], "multiclass", {"mask_target": -100}).keys()
     ['f1', 'top_k_accuracy']
     """
-    prefix, defaults = KINDS[naming.one_of("kind", kind, KINDS)] if kind else ("", None)
+    kind = kind and naming.one_of("kind", kind, KINDS)
+    prefix, defaults = KINDS[kind] if kind else ("", None)
     if metrics is None and defaults is None:
         raise ValueError(f"Give some metrics, or a kind: {', '.join(KINDS)}.")
-    if defaults is KINDS["cost"][1] and "matrix" not in (options or {}):
+    if kind == "cost" and "matrix" not in (options or {}):
         raise ValueError("The cost kind needs options.matrix, such as {fp_cost: 1, fn_cost: 20}.")
     shared = {name: value for name, value in (options or {}).items() if value is not None}
     known: set[str] = set()
@@ -41,6 +43,7 @@ def stack_of(
             break
         known.update(naming.option_names(MetricRegistry[name]) or shared)
     naming.refuse_unknown("A metric", shared, sorted(known))
+    shared |= {"multilabel": True} if kind == "multilabel" else {}
 
     def chosen(name: str, own: Mapping[str, Any]) -> Any:
         full_name = prefix + name if prefix + name in MetricRegistry else name
@@ -50,6 +53,8 @@ def stack_of(
             raise KeyError(f"There is no metric {name!r}. {hint}")
         taken = naming.option_names(MetricRegistry[full_name])
         inherited = {k: v for k, v in shared.items() if taken is None or k in taken}
+        if kind == "multitask" and "tasks" in (taken or ()) and "tasks" not in {*inherited, *own}:
+            raise ValueError("The multitask kind needs options.tasks: their names, or their count.")
         metric = MetricRegistry.create(full_name, **{**inherited, **own})
         if full_name != name:
             vars(metric)["alias"] = metric.alias[len(prefix) :]

@@ -60,7 +60,7 @@ class BinaryCrossEntropy(BinaryMetric):
     """The mean of -ln(the probability given to the target)."""
 
     direction = Direction.MINIMIZE
-    differentiable = True
+    differentiable = uses_soft_targets = True
 
     def statistic(self) -> Statistic:
         return _mean(self, "binary_cross_entropy", _binary_surprise)
@@ -71,7 +71,7 @@ class BinaryBrierScore(BinaryMetric):
     """The mean squared gap between probability and target."""
 
     direction = Direction.MINIMIZE
-    differentiable = True
+    differentiable = uses_soft_targets = True
 
     def statistic(self) -> Statistic:
         return _mean(self, "binary_brier", _binary_squared_gap)
@@ -92,7 +92,7 @@ class CategoricalCrossEntropy(ClassProbabilityMetric):
     """The mean, per target or token, of -ln(the probability given to it)."""
 
     direction = Direction.MINIMIZE
-    differentiable = True
+    differentiable = uses_soft_targets = True
 
     def statistic(self) -> Statistic:
         return _mean(self, "cross_entropy", _surprise)
@@ -117,7 +117,7 @@ class CategoricalBrierScore(ClassProbabilityMetric):
     """The mean squared distance between the probabilities and the one-hot target."""
 
     direction = Direction.MINIMIZE
-    differentiable = True
+    differentiable = uses_soft_targets = True
 
     def statistic(self) -> Statistic:
         return _mean(self, "brier", _squared_distance)
@@ -149,36 +149,48 @@ def _binary_forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
 
 def _binary_squared_gap(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     probability, positive = _binary_forecast(cells, from_logits)
-    gap = probability - arrays.real(positive)
+    gap = probability - arrays.real(positive if cells.soft is None else cells.cleaned(cells.soft))
     return gap, gap
 
 
 def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
-    if not from_logits:
-        scores = arrays.real(cells.inputs)
-        return -library(scores).log(abs(scores - arrays.real(~cells.targets)))
-    logits, positive = arrays.as_tensor(cells.inputs), arrays.as_tensor(cells.targets)
-    margin = logits * (positive.view(torch.uint8).to(logits.dtype) * 2 - 1)
-    return cells.matrix(-torch.nn.functional.logsigmoid(margin))
+    def surprise(positive: Array) -> Array:
+        if not from_logits:
+            scores = arrays.real(cells.inputs)
+            return -library(scores).log(abs(scores - arrays.real(~positive)))
+        logits, flags = arrays.as_tensor(cells.inputs), arrays.as_tensor(positive)
+        margin = logits * (flags.view(torch.uint8).to(logits.dtype) * 2 - 1)
+        return cells.matrix(-torch.nn.functional.logsigmoid(margin))
+
+    if cells.soft is None:
+        return surprise(cells.targets)
+    # The other class has the lesser share. Where that is 0, its surprise may be infinite.
+    other = arrays.real(cells.cleaned(library(cells.soft).minimum(cells.soft, 1 - cells.soft)))
+    return (1 - other) * surprise(cells.targets) + other * surprise(cells.targets ^ (other > 0))
 
 
 def _surprise(cells: Cells, from_logits: bool) -> Array:
     def log_probability(scores: Tensor, labels: Tensor) -> Tensor:
-        if from_logits:
-            below = _below_best(scores)
-            return below.gather(1, labels) - below.exp().sum(1, keepdim=True).log()
-        return scores.gather(1, labels).log()
+        scores = _below_best(scores) if from_logits else scores
+        if labels.is_floating_point():  # A class without a share may have a probability of 0.
+            own = scores.where(labels != 0, 1)
+        else:
+            own = scores.gather(1, labels)
+        own = own - scores.exp().sum(1, keepdim=True).log() if from_logits else own.log()
+        return (own * labels).sum(1) if labels.is_floating_point() else own
 
-    return -cells.map_scores(log_probability)
+    return -cells.map_scores(log_probability, soft=True)
 
 
 def _squared_distance(cells: Cells, from_logits: bool) -> Array:
     def distance(scores: Tensor, labels: Tensor) -> Tensor:
         probabilities = _softmax(scores) if from_logits else scores
+        if labels.is_floating_point():
+            return (probabilities - labels).square().sum(1)
         gaps = probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
         return gaps.square().sum(1)
 
-    return cells.map_scores(distance)
+    return cells.map_scores(distance, soft=True)
 
 
 def _forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,6 +38,16 @@ class RegressionMetric(CellMetric):
     bounded: ClassVar[bool] = False  # whether it reads `lt_mask` and `gt_mask`
 
 
+class _MeanOfCode(Mean):
+    """A `Mean` whose option is the `Parameters` of a user's function."""
+
+    stored_key = Mean.stored_key
+
+    @property
+    def named_keywords(self) -> Collection[str]:
+        return self.options[0].names[2:]
+
+
 class ElementwiseMetric(RegressionMetric):
     """The weighted mean of a value per cell. Subclass it and override `unreduced`.
 
@@ -56,7 +66,7 @@ class ElementwiseMetric(RegressionMetric):
         parameters = Parameters.of(self.unreduced)
         reader = Reader(**self.reading, eager=True)
         key = Key("elementwise", is_custom=True)
-        return Mean(reader, self._values, (parameters,), parameters.keywords, key=key)
+        return _MeanOfCode(reader, self._values, (parameters,), parameters.keywords, key=key)
 
     def _values(self, cells: Cells, parameters: Parameters) -> Array:
         batch = cells.batch

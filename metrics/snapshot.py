@@ -6,19 +6,17 @@ changes, so whoever holds one can swap it for the next in one step, and be saved
 
 import functools
 import math
-import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from lightmeter import naming
 from lightmeter.metrics.engine.backlog import Backlog, batches_of
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.head import Member, Name, States
-from lightmeter.metrics.engine.loss import MeanLoss
+from lightmeter.metrics.engine.means import Means
 from lightmeter.metrics.engine.plan import Plan
 from lightmeter.metrics.engine.statistic import Statistic
 from lightmeter.metrics.kernels import arrays
@@ -44,7 +42,7 @@ class Snapshot(NamedTuple):
     device: torch.device | None  # of the states; None is the host
     backlogs: dict[Name, Backlog]
     classes: dict[Name, int]  # how many each head's batches had
-    mean_loss: MeanLoss
+    means: Means  # of the numbers that came with the batches
 
     @classmethod
     def empty(
@@ -62,11 +60,11 @@ class Snapshot(NamedTuple):
             members, () if groups is None else naming.labels("groups", groups), extra, limit
         )
         plan.first_settings = matching.settings(plan)
-        return cls(plan, {}, None, {}, {}, MeanLoss())
+        return cls(plan, {}, None, {}, {}, Means())
 
     def emptied(self) -> "Snapshot":
         """One of the same metrics, and no rows."""
-        return Snapshot(self.plan, {}, None, {}, {}, MeanLoss())
+        return Snapshot(self.plan, {}, None, {}, {}, Means())
 
     @property
     def is_empty(self) -> bool:
@@ -82,6 +80,11 @@ class Snapshot(NamedTuple):
     def keywords(self) -> set[str] | None:
         """The keywords that its metrics take; None if they take any."""
         return self.plan.keywords
+
+    @property
+    def named_keywords(self) -> set[str]:
+        """Those that its metrics name, even if one takes any."""
+        return self.plan.named_keywords
 
     # Taking in batches
 
@@ -109,13 +112,15 @@ class Snapshot(NamedTuple):
             if backlog and backlog[0] + form.size > form.budget:
                 found, backlog = found._with_backlog(name, backlog), None
             backlogs[name] = form.added(backlog, x, y, keywords)
-        fields = plan, found.states, found.device, backlogs, classes, self.mean_loss
+        fields = plan, found.states, found.device, backlogs, classes, self.means
         return tuple.__new__(Snapshot, fields)  # Its own constructor would add a tenth to a step.
 
-    def with_loss(self, loss: Any, weight: Any, *batch: Any) -> "Snapshot":
-        """With a loss of `weight` rows; unless it is NaN, and its `batch` is all masked."""
+    def with_means(
+        self, values: Mapping[str, Any], weight: Any, hidden: Collection[str], batch: Sequence[Any]
+    ) -> "Snapshot":
+        """With numbers for `weight` rows; but not a NaN, if its `batch` is all masked."""
         has_cells = functools.partial(self.plan.has_cells, *batch) if batch else lambda: True
-        return Snapshot(*self[:-1], self.mean_loss.updated(loss, weight, has_cells))
+        return Snapshot(*self[:-1], self.means.updated(values, weight, has_cells, hidden))
 
     def of_batch(
         self,
@@ -159,7 +164,7 @@ class Snapshot(NamedTuple):
             else:
                 new, device = arrays.moved(new, own), own
         states = states | {name: plan.heads[name].merge(states.get(name, {}), new)}
-        return Snapshot(plan, states, device, self.backlogs, self.classes, self.mean_loss)
+        return Snapshot(plan, states, device, self.backlogs, self.classes, self.means)
 
     def _with_eager(self, name: Name, batch: Batch) -> "Snapshot":
         states = self.plan.heads[name].reduce_eagerly(batch)
@@ -174,13 +179,13 @@ class Snapshot(NamedTuple):
 
     def reduced(self) -> "Snapshot":
         """The same, with nothing left waiting. Keep it, to do that work only once."""
-        found, loss = self, self.mean_loss
-        if not (self.backlogs or loss.waiting):
+        found, means = self, self.means
+        if not (self.backlogs or means.waiting):
             return self
         for name, backlog in self.backlogs.items():
             found = found._with_backlog(name, backlog)
-        loss = loss.reduced() if loss.waiting else loss
-        return Snapshot(self.plan, found.states, found.device, {}, self.classes, loss)
+        means = means.reduced() if means.waiting else means
+        return Snapshot(self.plan, found.states, found.device, {}, self.classes, means)
 
     # Combining and moving
 
@@ -188,7 +193,7 @@ class Snapshot(NamedTuple):
         """The rows of both. The other must be of the same metrics, and of other rows."""
         if other.plan is not self.plan and (cause := matching.mismatch(self.plan, other.plan)):
             raise ValueError(f"Cannot merge these states: {cause}. Build both alike.")
-        if other.plan is self.plan and not (self.states or self.backlogs or self.mean_loss.batches):
+        if other.plan is self.plan and not (self.states or self.backlogs or any(self.means)):
             return other
         found = self
         for name, classes in other.classes.items():
@@ -198,17 +203,18 @@ class Snapshot(NamedTuple):
             found = found._with(name, states, other.device)
         for name, backlog in other.backlogs.items():
             found = found._with_backlog(name, backlog)
-        loss = MeanLoss(*map(operator.add, self.mean_loss, other.mean_loss))
-        return Snapshot(*found[:4], other.classes | self.classes, loss)
+        return Snapshot(*found[:4], other.classes | self.classes, self.means.merge(other.means))
 
     def to(self, device: torch.device | None) -> "Snapshot":
         """The same on a device. For None, it is fetched to the host in one read."""
-        own = self.reduced() if self.backlogs or self.mean_loss.waiting else self
+        own = self.reduced() if self.backlogs or self.means.waiting else self
         home = device and arrays.home(device)
-        if home is own.device is None and not isinstance(own.mean_loss.total, Tensor):
+        if home is own.device is own.means.device is None:
             return own
-        states, loss = arrays.moved([own.states, own.mean_loss], home)
-        return own._replace(states=states, device=home, mean_loss=loss)
+        states, sums = arrays.moved([own.states, own.means.sums], home)
+        return own._replace(
+            states=states, device=home, means=Means(sums, own.means.shown, (), home)
+        )
 
     def bounded(self, limit: float) -> "Snapshot":
         """The same, with a head's scores rounded if they take more than `limit` bytes."""
@@ -216,17 +222,6 @@ class Snapshot(NamedTuple):
         return own._replace(states={k: heads[k].bounded(v, limit) for k, v in own.states.items()})
 
     # Reading
-
-    @property
-    def loss(self) -> float | None:
-        """The mean of the losses; None if there were none."""
-        total, weight, batches, _ = (self.reduced() if self.mean_loss.waiting else self).mean_loss
-        return (float(total / weight) if weight else math.nan) if batches else None
-
-    @property
-    def loss_sums(self) -> list[float]:
-        """The losses' weighted total, their weight and their number, as `loaded` takes them."""
-        return [float(each) for each in self.to(None).mean_loss[:3]]
 
     def check(self, tolerated: str | None = None) -> None:
         """Raise `ValueError` if a wrong value was counted. This waits for the device."""
@@ -318,15 +313,17 @@ class Snapshot(NamedTuple):
         classes = {"/".join(name): count for name, count in self.classes.items()}
         return matching.stored(self.plan, self.reduced().states) | {"classes": classes}
 
-    def loaded(self, state: Mapping[str, Any], loss: Sequence[Any] = ()) -> "Snapshot":
-        """One of the same metrics with a stored state, and stored `loss_sums`."""
+    def loaded(self, state: Mapping[str, Any], means: Mapping[str, Any] = {}) -> "Snapshot":
+        """One of the same metrics with a stored state, and stored means."""
         states = matching.matched(state, self.plan)
         classes = {
             name: count
             for name in states
             if (count := state.get("classes", {}).get("/".join(name)))
         }
-        found = Snapshot(self.plan, states, arrays.device_of(states), {}, classes, MeanLoss(*loss))
+        found = Snapshot(
+            self.plan, states, arrays.device_of(states), {}, classes, Means.loaded(means)
+        )
         return found.to(found.device)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -110,6 +110,6 @@ import sys
 absent = ["mlflow", "hydra", "omegaconf", "tensorboard", "jinja2", "google_crc32c"]
 sys.modules.update(dict.fromkeys(absent))
 from lightmeter.callbacks import MetricMonitor
-print(MetricMonitor(kind="binary").spec.names)
+print(MetricMonitor(kind="binary").known.names)
 """
     assert "auroc" in commands.run(sys.executable, "-c", code)

@@ -30,7 +30,7 @@ def run_yaml(text):
         assert "val/f1" in cli.trainer.callback_metrics
     elif "defaults" in content:
         with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
-            assert instantiate(compose("example")).callbacks.metrics.spec.members
+            assert instantiate(compose("example")).callbacks.metrics.known.names
     else:
         assert callable(instantiate(OmegaConf.create(text)))
 

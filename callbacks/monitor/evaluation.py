@@ -20,15 +20,15 @@ from lightmeter.metrics.ranks import Ranks
 class Evaluation:
     """A snapshot per dataloader. Ranks meet only at the end, so they may differ in length."""
 
-    def __init__(self, trainer: Trainer, spec: Spec, stage: str, ranks: Ranks) -> None:
-        self.spec, self.stage, self.ranks = spec, stage, ranks
-        self._loaders = named_loaders(trainer, stage)
+    def __init__(self, trainer: Trainer, spec: Spec, ranks: Ranks) -> None:
+        self.spec, self.stage, self.ranks = spec, spec.stage, ranks
+        self._loaders, self._module = named_loaders(trainer, spec.stage), trainer.lightning_module
         heard = listeners(trainer)
-        members = [*spec.members, *(m for each in heard for m in each.extra_members(spec, stage))]
-        extra = [statistic for each in heard for statistic in each.extra_statistics(spec, stage)]
-        extra += spec.logits.statistics(stage)
+        members = [*spec.members, *(m for each in heard for m in each.extra_members(spec))]
+        extra = [statistic for each in heard for statistic in each.extra_statistics(spec)]
+        extra += spec.logits.statistics()
         self._snapshots = [Snapshot.empty(members, spec.groups, extra)] * len(self._loaders)
-        has_intervals = spec.intervals and stage == "test"
+        has_intervals = spec.intervals and spec.stage == "test"
         self._bootstraps = [
             Bootstrap(members, rank=ranks.rank) for _ in self._loaders if has_intervals
         ]
@@ -37,14 +37,14 @@ class Evaluation:
     def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
         """Take in a batch. `loader` is None when there is one, or they are read side by side."""
         self._is_one_stream |= loader is None
-        if outputs is None and self.spec.paths.into_outputs:
-            return
         read = list(self._loaders.values())[
             slice(None) if loader is None else slice(loader, loader + 1)
         ]
         if self.ranks.size > 1 and padding.is_only_padding(read, batch_idx):
             return
-        step, at = self.spec.read(self.stage, outputs, batch), loader or 0
+        step, at = self.spec.read(outputs, batch, self._module), loader or 0
+        if step is None:
+            return
         self._snapshots[at] = step.added_to(self._snapshots[at])
         if self._bootstraps and step.preds is not None and step.targets is not None:
             self._bootstraps[at].update(step.preds, step.targets, **step.extras)
@@ -55,23 +55,25 @@ class Evaluation:
         merged = self.ranks.merged(
             [*self._snapshots, *(each.snapshot for each in self._bootstraps)]
         )
-        if not had_results and not any(map(keys.has_values, merged[:count])):
+        is_blank = not any(map(keys.has_values, merged[:count]))
+        if is_blank and spec.members and not had_results:
             if not trainer.sanity_checking:
-                raise spec.paths.nothing_returned(self.stage)
-            warnings.warn(str(spec.paths.nothing_returned(self.stage)), stacklevel=1)
+                raise spec.paths.nothing_returned()
+            warnings.warn(str(spec.paths.nothing_returned()), stacklevel=1)
         found = []
         for at, (name, snapshot) in enumerate(zip(self._loaders, merged, strict=False)):
             if trainer.sanity_checking:
                 snapshot.scores(parts=False)
-            elif keys.has_values(snapshot):
-                spec.check(snapshot, self.stage)
+            elif keys.has_values(snapshot) or (is_blank and not (at or spec.members)):
+                spec.check(snapshot)  # Listeners hear of a blank pass too: the module may log.
                 intervals = {}
                 if self._bootstraps and spec.intervals:
                     self._bootstraps[at].snapshot = merged[count + at]
                     intervals = self._bootstraps[at].intervals(spec.intervals)
-                stem = f"{spec.prefix}{self.stage}/" + ("" if self._is_one_stream else f"{name}/")
+                stem = spec.stem + ("" if self._is_one_stream or is_blank else f"{name}/")
+                means = spec.means(snapshot)
                 found.append(
-                    keys.epoch_results(snapshot, self.stage, stem, spec.classes, intervals)
+                    keys.epoch_results(snapshot, means, self.stage, stem, spec.classes, intervals)
                 )
                 found[-1].loader = name
         return found
@@ -87,8 +89,10 @@ def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch:
     if trainer.state.fn == TrainerFn.FITTING:
         values = headlines | values
     else:  # A value called "step" tells Lightning where to put the others.
-        returned = publisher.as_tensors(headlines | ({"step": step} if by_epoch else {}))
-        lightning.log_as_result(trainer.lightning_module, returned)
+        ends = [key for key in values if key.endswith(("_ci_low", "_ci_high"))]
+        returned = headlines | {key: values.pop(key) for key in ends}
+        returned |= {"step": step} if by_epoch and returned else {}
+        lightning.log_as_result(trainer.lightning_module, publisher.as_tensors(returned))
     publisher.write(trainer, values, step)
 
 

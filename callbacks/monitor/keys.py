@@ -30,6 +30,7 @@ class Results:
     headlines: dict[str, float] = field(default_factory=dict)
     breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only
     moved: set[str] = field(default_factory=set)  # the headlines that the module logs too
+    modules_own: dict[str, float] = field(default_factory=dict)  # all it logged in an evaluation
 
     @property
     def members(self) -> list[Member]:
@@ -43,15 +44,15 @@ def headline_of(key: str) -> str:
 
 
 def has_values(snapshot: Snapshot) -> bool:
-    """Whether any step gave predictions or a loss."""
-    return not snapshot.is_empty or snapshot.loss is not None
+    """Whether any step gave predictions, a loss or a term."""
+    return not snapshot.is_empty or bool(snapshot.means.shown)
 
 
 def step_values(
-    window: Snapshot, stem: str, classes: Mapping[Name, Sequence[str]]
+    window: Snapshot, means: Mapping[str, float], stem: str, classes: Mapping[Name, Sequence[str]]
 ) -> dict[str, float]:
-    """The values of a window of training batches."""
-    values = {} if (loss := window.loss) is None else {stem + "loss_step": loss}
+    """The values of a window of training batches, whose loss and terms are `means`."""
+    values = {f"{stem}{name}_step": value for name, value in means.items()}
     scores = window.scores(parts=False) if window.states else {}
     for head, name, _ in window.members if scores else ():
         key, value, bound = stem + "/".join(name), scores[name].value, scores[name].error_bound
@@ -69,16 +70,18 @@ def step_values(
 
 def epoch_results(
     snapshot: Snapshot,
+    means: Mapping[str, float],
     stage: str,
     stem: str,
     classes: Mapping[Name, Sequence[str]],
     intervals: Mapping[Name, tuple[float, float]],
 ) -> Results:
     """An epoch's values and their parts. `classes` has the class names of each head."""
-    results = Results(stage, stem, snapshot, snapshot.scores())
+    is_scored = stage != "train" or not snapshot.is_empty
+    results = Results(stage, stem, snapshot, snapshot.scores() if is_scored else {})
     snapshot.check_signed_labels(refused_from=8)  # Fewer may lack a 0 by chance.
-    results.headlines.update(_scalars(stem + "loss", snapshot.loss))
-    for head, name, _ in snapshot.members:
+    results.headlines.update((stem + name, value) for name, value in means.items())
+    for head, name, _ in snapshot.members if is_scored else ():
         score, key = results.scores[name], stem + "/".join(name)
         score.interval = intervals.get(name)
         results.headlines.update(_scalars(key, _by_class(score.value, classes.get(head))))

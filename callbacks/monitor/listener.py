@@ -14,11 +14,11 @@ from lightmeter.metrics.statistics import Statistic
 class Listener(LightCallback):
     """A callback that each monitor calls, on every rank, before anything is checkpointed."""
 
-    def extra_members(self, spec: Spec, stage: str) -> Iterable[Member]:
+    def extra_members(self, spec: Spec) -> Iterable[Member]:
         """More metrics to log, for the pass of "val" or "test" that is about to start."""
         return ()
 
-    def extra_statistics(self, spec: Spec, stage: str) -> Iterable[tuple[Name, Statistic]]:
+    def extra_statistics(self, spec: Spec) -> Iterable[tuple[Name, Statistic]]:
         """More to gather in that pass, by head. Equal statistics are gathered once."""
         return ()
 

@@ -19,31 +19,32 @@ _LAYERS = re.compile("Addmm|MmBack|MvBack|Bmm|Baddbmm|Linear|Convolution")
 
 
 class AssumedLogits:
-    """Raises if one of these members' heads gives probabilities, in any stage."""
+    """Raises if one of these members' heads gives probabilities in a stage."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, stage: str, members: Sequence[Member]) -> None:
+        self._stage = stage
         self._statistics = {head: ScoreRange(metric.reader) for head, _, metric in members}
-        self._settled: set[tuple[str, Name]] = set()  # stages and heads that have shown logits
+        self._settled: set[Name] = set()  # the heads that have shown logits
         self._so_far: dict[Name, State] = {}
 
-    def statistics(self, stage: str) -> list[tuple[Name, ScoreRange]]:
-        """What to gather in a stage, by head."""
-        return [each for each in self._statistics.items() if (stage, each[0]) not in self._settled]
+    def statistics(self) -> list[tuple[Name, ScoreRange]]:
+        """What to gather, by head."""
+        return [each for each in self._statistics.items() if each[0] not in self._settled]
 
     def check_graph(self, preds: Any) -> None:
         """Look at the operation that made a training step's predictions."""
-        for head, _ in self.statistics("train"):
+        for head, _ in self.statistics():
             node = getattr(preds[head[0]] if head else preds, "grad_fn", None)
             while node is not None and _RESHAPES.match(node.name()):
                 node = node.next_functions[0][0]
             if found := node and re.match("Sigmoid|Softmax", node.name()):
                 raise _error(head, f"come out of a {found[0].lower()} in training")
             if node and _LAYERS.match(node.name()):
-                self._settled.add(("train", head))
+                self._settled.add(head)
 
-    def check(self, snapshot: Snapshot, stage: str, is_window: bool = False) -> None:
+    def check(self, snapshot: Snapshot, is_window: bool = False) -> None:
         """Look at the scores of an epoch, or of one more window of training."""
-        for head, statistic in self.statistics(stage):
+        for head, statistic in self.statistics():
             if not (found := snapshot.summary(head, statistic)):
                 continue
             if is_window:
@@ -52,12 +53,12 @@ class AssumedLogits:
             if found.get("unnormalised") or (
                 math.isfinite(low + high) and not 0 <= low <= high <= 1
             ):
-                self._settled.add((stage, head))
+                self._settled.add(head)
             elif found["cells"] >= (ENOUGH_SO_FAR if is_window else ENOUGH_IN_AN_EPOCH):
                 if "unnormalised" in found:
-                    raise _error(head, f"sum to 1 in every row of {stage!r}")
+                    raise _error(head, f"sum to 1 in every row of {self._stage!r}")
                 if low >= 0 and high - low > _SPAN and high <= 1:
-                    raise _error(head, f"stay between {low:.2g} and {high:.2g} in {stage!r}")
+                    raise _error(head, f"stay between {low:.2g} and {high:.2g} in {self._stage!r}")
 
 
 def _error(head: Name, evidence: str) -> ValueError:

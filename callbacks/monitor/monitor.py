@@ -2,7 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
@@ -15,10 +16,11 @@ from lightmeter.callbacks.lightning import AfterHook, LightCallback
 from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
 from lightmeter.callbacks.monitor.evaluation import Evaluation
 from lightmeter.callbacks.monitor.keys import Results
+from lightmeter.callbacks.monitor.known import KnownKeys
 from lightmeter.callbacks.monitor.listener import listeners
-from lightmeter.callbacks.monitor.logits import AssumedLogits
 from lightmeter.callbacks.monitor.publisher import Publisher
-from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.callbacks.monitor.spec import specs_of
+from lightmeter.callbacks.monitor.steps import HOOKS
 from lightmeter.callbacks.monitor.submodules import listening
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
@@ -27,22 +29,24 @@ from lightmeter.loggers.endings import is_sigterm
 from lightmeter.metrics import UnmatchedStateWarning
 from lightmeter.metrics.ranks import Ranks
 
-STATE_VERSION = 2  # Version 1 lacks the last batch's place, and the epoch of the latest values.
+STATE_VERSION = 2  # Version 1 lacks terms, the last batch's place and the latest values' epoch.
 
 
 class MetricMonitor(LightCallback):
     """Measures what each step returns, and logs exact step and epoch values.
 
     Args:
-        metrics: A list of metrics or registry names, or a mapping of them by key.
+        metrics: A list of metrics or registry names, or a mapping of them by key. Without any,
+            and without a `kind`, only the loss and its terms are logged.
         heads: Instead of `metrics`, such a list for each head.
         kind: What short names like "f1" mean, and the default metrics; one, or one per head.
         options: Options for the metrics chosen by name; under a head's name, for that head's.
-        preds: Where the predictions are: a key of the step's output, or a path from `outputs`,
-            `batch` or `module`. With heads, one path to a mapping or a path per head.
+        preds: Where the predictions are: a key of the step's output, a path from `outputs`,
+            `batch` or `module`, or a function of those. With heads, one that leads to a mapping,
+            or one per head.
         targets: Likewise.
         extras: Paths of keywords that the step does not return under their own name, such as
-            `mask`, `loss` or `batch_size`.
+            `mask`, `loss` or `batch_size`. Any other name is a term's.
         classes: Names for the values by class; with heads, by head.
         groups: Names for the integer ids that the step returns as `groups`.
         target_mean: What was subtracted to standardise the targets.
@@ -50,7 +54,8 @@ class MetricMonitor(LightCallback):
         scaled_stages: The stages whose steps return standardised values.
         shift: How many positions ahead each prediction looks: 1 for the next token.
         intervals: A level such as 0.95, for confidence intervals on test values.
-        stages: The stages to measure.
+        stages: The stages whose metrics are measured; by default all. As a mapping, it gives each
+            its own `metrics`, `preds`, `targets` and `extras`.
         prefix: What every key starts with. Monitors of one trainer need different ones.
         prog_bar: Keys or patterns to show on the progress bar; True for all.
         x_axis: "step", or "epoch" to put epoch values at the epoch's number.
@@ -67,8 +72,8 @@ class MetricMonitor(LightCallback):
         *,
         kind: str | Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
-        preds: str | Mapping[str, str] = "preds",
-        targets: str | Mapping[str, str] = "targets",
+        preds: str | Mapping[str, Any] | Callable[..., Any] = "preds",
+        targets: str | Mapping[str, Any] | Callable[..., Any] = "targets",
         extras: Mapping[str, Any] | None = None,
         classes: Any = None,
         groups: int | Sequence[str] | None = None,
@@ -77,7 +82,7 @@ class MetricMonitor(LightCallback):
         scaled_stages: str | Sequence[str] = choices.STAGES,
         shift: int = 0,
         intervals: float | None = None,
-        stages: str | Sequence[str] = choices.STAGES,
+        stages: str | Sequence[str] | Mapping[str, Any] | None = None,
         prefix: str = "",
         prog_bar: bool | str | Sequence[str] = ("train/loss_step", "val/loss"),
         x_axis: str = "step",
@@ -87,34 +92,30 @@ class MetricMonitor(LightCallback):
         prefix += "/" if prefix[-1:].isalnum() else ""
         if float(shift) % 1 or float(shift) < 0:
             raise ValueError(f"shift cannot be {shift!r}. It counts ahead: 1 is the next token.")
-        members, assuming = choices.assuming_logits(metrics, heads, kind, options)
-        paths = {"preds": preds, "targets": targets, **(extras or {})}
+        shared = {"preds": preds, "targets": targets, "extras": extras}
+        chosen = choices.by_stage(
+            stages, shared | {"metrics": metrics, "heads": heads}, kind, options
+        )
+        members = [member for each in chosen.values() for member in each.members]
         level = 0.95 if intervals is True else intervals
         level = naming.number("intervals", level, 0.5, 0.999) if level else None
+        is_scaled = target_mean is not None or target_scale is not None
+        if not members and (preds != "preds" or classes or groups or level or is_scaled):
+            raise ValueError("These options are for metrics. Give some `metrics`, or a `kind`.")
         by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
-        names = choices.class_names(classes, members)
-        self.spec = Spec(
-            members,
-            groups,
-            names,
-            prefix,
-            paths,
-            int(shift),
-            level,
-            by_epoch,
-            AssumedLogits(assuming),
-        )
+        names, scaled = choices.class_names(classes, members), {}
         scaled_stages = choices.stages("scaled_stages", scaled_stages)
-        if target_mean is not None or target_scale is not None:
-            self.spec.units = dict.fromkeys(
-                scaled_stages, Units(target_mean, target_scale, members)
-            )
-        self.stages = choices.stages("stages", stages)
+        if is_scaled:
+            scaled = dict.fromkeys(scaled_stages, Units(target_mean, target_scale, members))
+        self.known = KnownKeys(prefix, {stage: each.members for stage, each in chosen.items()})
+        self.specs = specs_of(
+            chosen, self.known, groups, names, int(shift), level, by_epoch, scaled
+        )
         self.drop_padding = naming.flag("drop_padding", drop_padding)
         self.state_key = f"{type(self).__qualname__}{ {'prefix': prefix}!r}"
-        self._shown = choices.shown(prog_bar, self.spec)
-        self._submodules = self.spec.paths.into_module
-        if not self._submodules:
+        self._shown = choices.shown(prog_bar, prefix)
+        self._submodules = {HOOKS[s]: spec.paths.into_module for s, spec in self.specs.items()}
+        if not self._submodules["training_step"]:
             self.skip_hooks(MetricMonitor, "on_before_backward", "on_after_backward")
         self._is_fitting, self._is_attached = True, False
         self._can_meet = True  # whether all ranks will come to the next checkpoint
@@ -125,7 +126,7 @@ class MetricMonitor(LightCallback):
     def _start_afresh(self) -> None:
         self.results: dict[str, list[Results]] = {}  # each stage's latest, one per dataloader
         self.publisher = Publisher(self._shown)
-        self._training = Training(self.spec, self.publisher)
+        self._training = Training(self.specs["train"], self.publisher)
         self._is_judged = True  # whether an epoch has ended since the latest values came
 
     # Setting up
@@ -147,30 +148,32 @@ class MetricMonitor(LightCallback):
 
     def _check_pairings(self, trainer: Trainer, loaders: Collection[str] = ()) -> None:
         """A key with a loader's name in it can be told from the module's only once it is known."""
-        look_up = functools.partial(self.spec.look_up, loaders=loaders)
+        look_up = functools.partial(
+            self.known.look_up, loaders=loaders, theirs=self.publisher.theirs
+        )
         pairings.check_modes(trainer, look_up)
         pairings.check_timing(trainer, look_up, "val")
 
     def _begin(self, trainer: Trainer, stage: str) -> None:
         if not self._is_attached:
             self._is_attached = True
-            for path in self._submodules:
+            for path in chain(*self._submodules.values()):
                 path.attach(trainer.lightning_module)
-        if stage in self.spec.units and stage in self.stages:
-            self.spec.units[stage].look_up(trainer)
+        if units := self.specs[stage].units:
+            units.look_up(trainer)
 
     def _run_step(self, trainer: Trainer, name: str, step: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._submodules:
-            step = functools.partial(listening, self._submodules, step)
+        if paths := self._submodules[name]:
+            step = functools.partial(listening, paths, step)
         outputs = step(*args, **kwargs)
-        if name == "training_step" and "train" in self.stages:
+        if name == "training_step":
             self._training.divisor = trainer.accumulate_grad_batches
             self._training.stepped = trainer, outputs, args[0]
         return outputs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Leave the module and the strategy as they were."""
-        for path in self._submodules:
+        for path in chain(*self._submodules.values()):
             path.detach()
         AfterHook.cancel_all(pl_module)
         lightning.unwrap(trainer.strategy)
@@ -196,26 +199,25 @@ class MetricMonitor(LightCallback):
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         """Within a step that optimises by hand, activation checkpointing runs submodules again."""
-        for path in self._submodules:
+        for path in self._submodules["training_step"]:
             path.is_listening = False
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Listen to submodules again."""
-        for path in self._submodules:
+        for path in self._submodules["training_step"]:
             path.is_listening = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         """Take in the batch, and log what is due."""
+        at = self._training.take(trainer, outputs, batch)
         if self._is_starting:
             self._after_first_batch(trainer)
-        if "train" in self.stages:
-            at = self._training.take(trainer, outputs, batch)
-            if at.is_logged:
-                self._training.log_window(trainer)
-            if at.is_last:
-                self._close_training(trainer)
+        if at.is_logged:
+            self._training.log_window(trainer)
+        if at.is_last:
+            self._close_training(trainer)
 
     def _log_last_window(self, trainer: Trainer) -> None:
         """Lightning logs a step at which any callback has asked to stop, even one after us."""
@@ -228,7 +230,8 @@ class MetricMonitor(LightCallback):
         self._training.write_epochs(trainer)
         # A training key may be the module's own, and fresh at every step. That shows only now.
         self.publisher.notice(trainer, pairings.watched_keys(trainer))
-        theirs, look_up = self.publisher.theirs, self.spec.look_up
+        self._training.note_terms()
+        theirs, look_up = self.publisher.theirs, self.known.look_up
         pairings.check_timing(trainer, lambda k: None if k in theirs else look_up(k), "train")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -254,8 +257,7 @@ class MetricMonitor(LightCallback):
         if self._is_fitting:
             self._log_last_window(trainer)
             self._check_pairings(trainer, evaluation.named_loaders(trainer, stage).keys())
-        if stage in self.stages:
-            self._evaluation = Evaluation(trainer, self.spec, stage, self._training.ranks)
+        self._evaluation = Evaluation(trainer, self.specs[stage], self._training.ranks)
 
     def on_validation_batch_end(
         self,
@@ -285,8 +287,9 @@ class MetricMonitor(LightCallback):
         self._remember(results)
 
         def finish() -> None:
+            results[0].modules_own = lightning.logged_by_module(trainer)
             self._announce(trainer, results)
-            evaluation.write(trainer, poster, results, self.spec.by_epoch)
+            evaluation.write(trainer, poster, results, current.spec.by_epoch)
 
         hook = "on_test_epoch_end" if current.stage == "test" else "on_validation_epoch_end"
         AfterHook(pl_module, hook, finish)
@@ -296,11 +299,13 @@ class MetricMonitor(LightCallback):
     on_test_epoch_end = on_validation_epoch_end
 
     def _remember(self, results: list[Results]) -> None:
+        if results[0].stage not in self.results:
+            self.known.warn_of_unknown(self._shown, results)
         self.results[results[0].stage], self._is_judged = results, False
 
     def _announce(self, trainer: Trainer, results: list[Results]) -> None:
         for listener in listeners(trainer):
-            listener.on_results(trainer, self.spec, results)
+            listener.on_results(trainer, self.specs[results[0].stage], results)
 
     # Checkpoints
 
@@ -327,7 +332,7 @@ class MetricMonitor(LightCallback):
         self.publisher.latest = dict(state_dict["latest"])
         self._is_judged = state_dict["is_judged"]
         for epoch, headlines in state_dict.get("trained", ()) if self._is_fitting else ():
-            stem, empty = self.spec.prefix + "train/", self.spec.empty
+            stem, empty = self.specs["train"].stem, self.specs["train"].empty
             self.results["train"] = [Results("train", stem, empty, {}, "0", epoch, dict(headlines))]
 
 

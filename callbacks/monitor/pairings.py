@@ -12,7 +12,7 @@ from lightmeter.callbacks.lightning import (
     schedule_of,
     validation_interval,
 )
-from lightmeter.callbacks.monitor.spec import Meaning
+from lightmeter.callbacks.monitor.known import Meaning
 from lightmeter.metrics import Direction
 
 

@@ -1,23 +1,28 @@
 """From what a step returned to what the metrics take."""
 
 import difflib
+import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Real
+from operator import getitem
+from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightmeter import naming
 from lightmeter.callbacks.lightning import rows_in
-from lightmeter.callbacks.monitor.paths import NotFound, Path, describe
+from lightmeter.callbacks.monitor.paths import FunctionPath, NotFound, Path, describe
+from lightmeter.callbacks.monitor.rows import RowAxis, rows_of
 from lightmeter.callbacks.monitor.submodules import SubmodulePath
+from lightmeter.callbacks.monitor.terms import Terms, flattened, is_number
 from lightmeter.metrics import Snapshot
-from lightmeter.metrics.maths import as_tensor, count_rows
 
 HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
-_RESERVED = {"preds", "targets", "loss", "batch_size"}
+_SCORED, _RESERVED = ("preds", "targets"), {"preds", "targets", "loss", "batch_size"}
+_LOSSES = Tensor | Real | None
 
 
 @dataclass(slots=True)
@@ -27,160 +32,240 @@ class Step:
     preds: Any
     targets: Any
     extras: dict[str, Any]
-    loss: Any
-    weight: Any  # of the loss
+    means: dict[str, Any]  # the loss and the terms
+    weight: Any  # of those
+    hidden: tuple[str, ...] = ()  # those that are terms only if another batch says so
 
     def added_to(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with this batch too."""
         has_rows = self.preds is not None and self.targets is not None
         batch = (self.preds, self.targets, self.extras) if has_rows else ()
         snapshot = snapshot.updated(*batch) if batch else snapshot
-        return snapshot if self.loss is None else snapshot.with_loss(self.loss, self.weight, *batch)
+        if not self.means:
+            return snapshot
+        return snapshot.with_means(self.means, self.weight, self.hidden, batch)
+
+
+class Keywords(NamedTuple):
+    """What metrics take beside predictions and targets."""
+
+    own: Collection[str] | None  # in this stage; None for any
+    named: Collection[str]  # by a metric of any stage
+    is_open: bool  # whether a metric of any stage takes any
+
+
+class _Route(NamedTuple):
+    """How to read all outputs that have the same keys."""
+
+    returned: list[tuple[str, Any]]  # what to take from which key
+    followed: list[tuple[str, bool]]  # what to take by its path, and whether it must be there
+    others: list[str]  # the keys that may be terms
+    is_scored: bool
 
 
 class Paths:
-    """Finds predictions, targets, the loss and the metrics' `keywords`; None means any."""
+    """Finds one stage's predictions, targets, keywords, loss and terms.
 
-    def __init__(self, given: Mapping[str, Any], heads: Sequence[str], keywords: set[str] | None):
-        if keywords is not None:
-            naming.refuse_unknown("`extras`", given, sorted(_RESERVED | keywords))
-        if taken := _RESERVED & (keywords or set()):
+    `heads` is None if the stage has no metrics. Unless it `is_strict`, nothing need be there.
+    """
+
+    def __init__(
+        self,
+        stage: str,
+        given: Mapping[str, Any],
+        heads: Sequence[str] | None,
+        keywords: Keywords,
+        is_strict: bool,
+    ) -> None:
+        if taken := _RESERVED & {*keywords.named}:
             raise ValueError(
                 f"A metric has a parameter {taken.pop()!r}, a key that means something else in a "
                 "step's output. Rename the parameter."
             )
-        self._heads, self._keywords = heads, keywords
-        self._paths: dict[str, Path | dict[str, Path]] = {}
-        for name, path in given.items():
-            if isinstance(path, Mapping):
-                naming.refuse_unknown(f"`{name}`, by head,", map(str, path), heads)
-                self._paths[name] = {str(head): _path(own) for head, own in path.items()}
-            else:
-                self._paths[name] = _path(path)
-        self.into_module = [p for p in self._each(*given) if isinstance(p, SubmodulePath)]
-        self.into_outputs = [p.text for p in self._each("preds", "targets") if p.root == "outputs"]
-        self._known: dict[tuple[Any, ...], tuple[list[tuple[str, Any]], list[str]]] = {}
+        self._stage, self._heads, self._keywords = stage, heads, keywords
+        self._is_strict = is_strict
+        self._paths: dict[str, Any] = {name: _path(path) for name, path in given.items()}
+        self._used = {p.keys[0] for p in self._each(*given) if p.root == "outputs" and p.keys}
+        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named}]
+        for name in () if keywords.is_open else self._terms:
+            if name == "groups" or _is_near(name, {*keywords.named, *_RESERVED} - {"loss"}):
+                raise TypeError(f"`extras` has no option {name!r}. {self._hint(name)}")
+        self._unscored = [name for name in given if name in ("loss", "batch_size", *self._terms)]
+        own = given if keywords.own is None else (*keywords.own, *_SCORED)
+        self._scoring = [name for name in given if name in own and heads is not None]
+        each = self._each(*dict.fromkeys([*self._scoring, *self._unscored]))
+        self.into_module = [path for path in each if isinstance(path, SubmodulePath)]
+        needed = _SCORED if heads is not None else self._unscored if is_strict else ()
+        self._needs_outputs = any(path.root == "outputs" for path in self._each(*needed))
+        self._routes: dict[Any, _Route] = {}
+        self._found_terms, self._preds, self._targets = Terms(), RowAxis(), RowAxis()
 
     def _each(self, *names: str) -> Iterator[Path]:
         for path in map(self._paths.__getitem__, names):
             yield from path.values() if isinstance(path, dict) else [path]
 
-    def read(self, outputs: Any, batch: Any, stage: str) -> Step:
-        """The step's values, or a `ValueError` that says what it should return."""
-        keys = tuple(outputs) if isinstance(outputs, (dict, Mapping)) else ()
-        returned, followed = self._known.get(keys) or self._learn(keys)
+    def read(self, outputs: Any, batch: Any, module: nn.Module) -> Step | None:
+        """The step's values; None if it was skipped. Else a `ValueError` says what it lacks."""
+        keys = tuple(outputs) if isinstance(outputs, dict | Mapping) else type(outputs)
+        if (is_empty := outputs is None or not keys) and self._needs_outputs:
+            return None
+        route = self._routes.get(keys) or self._learn(keys, outputs, batch, module)
         found: dict[str, Any] = {}
-        if not keys and isinstance(outputs, Tensor) and not outputs.ndim:
+        if isinstance(outputs, Tensor) and not outputs.ndim:
             found["loss"] = outputs
-        for name, key in returned:
+        for name, key in route.returned:
             found[name] = outputs[key]
-        for name in followed:
+        for name, is_needed in route.followed:
             try:
-                if isinstance(path := self._paths[name], dict):
-                    found[name] = {head: own.read(outputs, batch) for head, own in path.items()}
-                else:
-                    found[name] = path.read(outputs, batch)
+                found[name] = self._follow(name, outputs, batch, module)
             except NotFound as error:
-                raise ValueError(f"Cannot find {name}: {error} {self._advice(stage)}") from None
-        preds, targets = found.pop("preds"), found.pop("targets")
-        if self._heads:
-            preds = self._by_head("preds", preds, stage)
-            targets = self._by_head("targets", targets, stage)
+                if is_needed and is_empty and self._reads_outputs(name):
+                    return None
+                if is_needed:
+                    message = f"Cannot find {name}: {error} {self._advice()}"
+                    raise ValueError(message) from error.__cause__
+        preds, targets = found.pop("preds", None), found.pop("targets", None)
+        if route.is_scored:
+            preds = self._scored("preds", preds, self._preds, batch)
+            targets = self._scored("targets", targets, self._targets, batch)
         loss, weight = found.pop("loss", None), found.pop("batch_size", None)
-        if weight is None and loss is not None:
-            for own in targets.values() if self._heads else [targets]:
-                weight = weight if own is None else max(weight or 0, count_rows(own))
-            weight = rows_in(batch) if weight is None else weight
-        extras = found and {name: value for name, value in found.items() if value is not None}
-        return Step(preds, targets, extras, loss, weight)
+        if weight is None and (weight := rows_of(targets, route.is_scored)) is None:
+            weight = 1 if (rows := rows_in(batch)) is None else rows
+        step = Step(preds, targets, found, {} if loss is None else {"loss": loss}, weight)
+        if route.others:
+            self._found_terms.among(outputs, route.others, step)
+        if found:
+            self._take_terms(step)
+        return step
 
-    def _learn(self, keys: tuple[Any, ...]) -> tuple[list[tuple[str, Any]], list[str]]:
-        """For outputs with these keys: what to take from which, and which paths to follow."""
-        direct = {
-            name: path.keys[0]
-            for name, path in self._paths.items()
-            if isinstance(path, Path) and path.root == "outputs" and len(path.keys) == 1
-        }
-        direct = {name: key for name, key in direct.items() if key in keys}
-        used = {p.keys[0] for p in self._each(*self._paths) if p.root == "outputs" and p.keys}
-        returned = {key: key for key in keys if key in ("loss", "batch_size")}
-        for key in (key for key in keys if key not in _RESERVED | used):
-            if self._keywords is None or key in self._keywords:
+    def _follow(self, name: str, *roots: Any) -> Any:
+        if isinstance(path := self._paths[name], dict):
+            return {head: own.read(*roots) for head, own in path.items()}
+        return path.read(*roots)
+
+    def _reads_outputs(self, name: str) -> bool:
+        paths = self._each(name)
+        return any(p.root == "outputs" or getattr(p, "takes_outputs", False) for p in paths)
+
+    def _learn(self, keys: Any, outputs: Any, *roots: Any) -> _Route:
+        (own, named, _), known = self._keywords, () if isinstance(keys, type) else keys
+        is_scored = self._heads is not None and not self._is_loss_only(known, outputs, *roots)
+        returned = {key: key for key in {*known} & {"loss", "batch_size"} - self._paths.keys()}
+        if "loss" in returned and not (self._is_strict or isinstance(outputs["loss"], _LOSSES)):
+            del returned["loss"]
+        free = [key for key in known if key not in _RESERVED | self._used]
+        for key in free if is_scored else ():
+            if own is None or key in own:
                 returned[key] = key
-            elif not any(key in earlier for earlier in self._known):
-                _warn_if_near(key, self._keywords)
-        found = [*(returned | direct).items()], [name for name in self._paths if name not in direct]
-        if len(self._known) < 1024:  # Keys that never repeat would fill it.
-            self._known[keys] = found
-        return found
+            elif key not in named and not any(key in each.others for each in self._routes.values()):
+                self._warn_if_near(key, outputs[key])
+        followed = dict.fromkeys(self._unscored, self._is_strict)
+        if is_scored:
+            followed |= dict.fromkeys(self._scoring, True)
+        elif all(type(path) is Path for path in self._each("targets")):
+            followed["targets"] = False  # They only count the rows.
+        for name, is_needed in list(followed.items()) if known else ():
+            key = getattr(self._paths[name], "key", None)
+            if key is not None and (key in known or not is_needed):
+                returned |= {name: key} if key in known else {}
+                del followed[name]
+        not_terms = {*named, *self._terms, "groups"}
+        others = [key for key in free if isinstance(key, str) and key not in not_terms]
+        route = _Route([*returned.items()], [*followed.items()], others, is_scored)
+        if len(self._routes) < 1024:  # Keys that never repeat would fill it.
+            self._routes[keys] = route
+        return route
 
-    def _by_head(self, name: str, values: Any, stage: str) -> dict[str, Any]:
+    def _is_loss_only(self, keys: Sequence[Any], outputs: Any, *roots: Any) -> bool:
+        """Whether a training step returned nothing but numbers, and so nothing to score."""
+        wanted = [name for name in _SCORED if self._reads_outputs(name)]
+        if self._stage != "train" or not (keys and wanted):
+            return False
+        exempt = {"loss", *(path.keys[0] for path in self._each(*self._unscored) if path.keys)}
+        for key in {*keys} - exempt:
+            parts = outputs[key].values() if isinstance(outputs[key], Mapping) else [outputs[key]]
+            if _is_near(key, _SCORED) or not all(map(_is_plain, parts)):
+                return False
+        for name in wanted:
+            with suppress(NotFound):
+                self._follow(name, outputs, *roots)
+                return False
+        return True
+
+    def _scored(self, name: str, values: Any, axis: RowAxis, batch: Any) -> Any:
+        if not self._heads:
+            return axis.restored(values, batch)
+        get: Any = getitem if isinstance(values, dict | Mapping) else getattr
         try:
-            if isinstance(values, (dict, Mapping)):
-                return {head: values[head] for head in self._heads}
-            return {head: getattr(values, head) for head in self._heads}
+            return {head: axis.restored(get(values, head), batch, head) for head in self._heads}
         except (KeyError, AttributeError):
             raise ValueError(
                 f"{name} must have the heads {list(self._heads)}, but is {describe(values)}. "
-                f"{self._advice(stage)} A head with nothing in a batch may be None."
+                f"{self._advice()} A head with nothing in a batch may be None."
             ) from None
 
-    def nothing_returned(self, stage: str) -> ValueError:
+    def _take_terms(self, step: Step) -> None:
+        """Move the terms that have a path from among the step's keywords."""
+        step.extras = {name: value for name, value in step.extras.items() if value is not None}
+        names = [name for name in self._terms if name in step.extras]
+        if self._keywords.is_open:  # A metric may be reading them.
+            self._found_terms.among(step.extras, names, step)
+            return
+        for name in names:
+            for key, value in flattened(name, step.extras.pop(name)):
+                if isinstance(value, str) or not _is_plain(value):
+                    raise ValueError(
+                        f"No metric takes {name!r} of `extras`, so it is a term to average. But it "
+                        f"is {describe(value)}, and not one number. Give a function that takes "
+                        f"its mean. If it is for the metrics, rename it. {self._hint(name)}"
+                    )
+                step.means[key] = value
+
+    def _warn_if_near(self, key: Any, value: Any) -> None:
+        """Steps also return things for other callbacks, so only a near miss is named."""
+        if key == "weights" or _is_near(key, {*self._keywords.named, "groups"}):
+            fate = "is only logged as a term" if is_number(value) else "is ignored"
+            warnings.warn(
+                f"The step returns {key!r}, which {fate}. {self._hint(key)}", stacklevel=1
+            )
+
+    def _hint(self, key: str) -> str:
+        if key == "groups":
+            return "Name them with MetricMonitor(groups=[...])."
+        choices = sorted({*self._keywords.named, *_RESERVED})
+        return naming.suggestion(key.removesuffix("s"), choices)
+
+    def nothing_returned(self) -> ValueError:
         """The error for an epoch in which every step returned None."""
+        wanted = " and ".join(path.text for path in self._each(*_SCORED))
         return ValueError(
-            f"{HOOKS[stage]} returned None for every batch, so there is no "
-            f"{' and '.join(self.into_outputs)}. {self._advice(stage)}"
+            f"{HOOKS[self._stage]} returned None for every batch, so there is no {wanted}. "
+            f"{self._advice()}"
         )
 
-    def _advice(self, stage: str) -> str:
+    def _advice(self) -> str:
+        if self._heads is None:
+            return "If stages differ, give each its own `extras` in `stages`."
         shape = "{" + ", ".join(f'"{h}": ...' for h in self._heads) + "}" if self._heads else "..."
         return (
-            f'Have {HOOKS[stage]} return {{"loss": loss, "preds": {shape}, "targets": {shape}}}, '
-            'or give MetricMonitor paths, such as preds="module.net" and targets="batch.1". To '
-            "leave a stage out, set `stages`."
+            f'Have {HOOKS[self._stage]} return {{"loss": loss, "preds": {shape}, "targets": '
+            f'{shape}}}, or give MetricMonitor paths, such as preds="module.net" and '
+            'targets="batch.1". To leave a stage out, or give it paths of its own, set `stages`.'
         )
 
 
-def _path(text: str) -> Path:
-    return SubmodulePath(text) if Path(text).root == "module" else Path(text)
+def _path(path: Any) -> Any:
+    if isinstance(path, Mapping):
+        return {str(head): _path(own) for head, own in path.items()}
+    if callable(path):
+        return FunctionPath(path)
+    return SubmodulePath(path) if Path(path).root == "module" else Path(path)
 
 
-def _warn_if_near(key: Any, keywords: set[str]) -> None:
-    """Steps also return things for other callbacks, so only a near miss is named."""
-    if key == "weights" or difflib.get_close_matches(str(key), [*keywords, "groups"], cutoff=0.8):
-        hint = naming.suggestion(key.removesuffix("s"), sorted(keywords))
-        if key == "groups":
-            hint = "Name them with MetricMonitor(groups=[...])."
-        warnings.warn(f"The step returns {key!r}, which is ignored. {hint}", stacklevel=1)
+def _is_near(key: Any, choices: Collection[str]) -> bool:
+    return bool(difflib.get_close_matches(str(key), choices, cutoff=0.8))
 
 
-def shifted(step: Step, by: int) -> Step:
-    """Pair each position with the target `by` later, for next-token prediction.
-
-    Targets and their masks move, and the last positions are masked: logits are too large to copy.
-    """
-
-    def move(values: Any) -> Any:
-        if isinstance(values, Mapping):
-            return {head: move(own) for head, own in values.items()}
-        return values.roll(-by, 1) if isinstance(values, Tensor) and values.ndim > 1 else values
-
-    def mask_for(targets: Any, mask: Any) -> Any:
-        if isinstance(targets, Mapping):
-            return {
-                head: mask_for(own, mask.get(head) if isinstance(mask, Mapping) else mask)
-                for head, own in targets.items()
-            }
-        if targets is None:
-            return None
-        if targets.ndim != 2:
-            raise ValueError(f"shift needs targets of (rows, positions), not {describe(targets)}.")
-        kept = torch.arange(targets.shape[1], device=targets.device) < targets.shape[1] - by
-        kept = kept.expand(targets.shape)
-        if mask is None:
-            return kept
-        return kept & as_tensor(mask, targets.device).bool().reshape(len(kept), -1)
-
-    extras = move(step.extras)
-    extras["mask"] = mask_for(step.targets, extras.get("mask"))
-    return replace(step, targets=move(step.targets), extras=extras)
+def _is_plain(value: Any) -> bool:
+    is_one = math.prod(getattr(value, "shape", [0])) == 1
+    return is_one or value is None or isinstance(value, str | int | float)

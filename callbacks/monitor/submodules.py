@@ -1,5 +1,6 @@
 """Paths to what a submodule returned."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,27 +11,33 @@ from torch._dynamo import config
 from lightmeter import naming
 from lightmeter.callbacks.monitor.paths import NotFound, Path, follow
 
+_CALL = r"@(-?\d+)"
 _COPIED_BYTES = 1 << 20  # A larger output is not copied, but watched for changes.
 
 
 class SubmodulePath(Path):
-    """A path from `module`, and the forward hook that it needs.
+    """A path from `module`, and the forward hook that it needs. `@0` chooses the first call.
 
     The hook is on the submodule only during a step, so it is in no copy, export or saved model.
     """
 
     def __init__(self, path: str) -> None:
-        super().__init__(path)
+        calls = re.findall(_CALL, path)
+        super().__init__(re.sub(_CALL, "", path, count=1))
+        self._given, self._call = path, int(calls[0]) if calls else None
+        self._depth = len(Path(re.split(_CALL, path)[0]).keys)  # that the submodule is at, at most
         self.is_listening = True
-        self._returned: list[Any] = []
-        self._marks: list[tuple[Tensor, Any]] = []  # of large outputs, as they were returned
+        # For each call that may be the chosen one, its output, and marks of the large tensors in it
+        self._returned: list[tuple[Any, list[tuple[Tensor, Any]]] | None] = []
         self._has_changed: Any = False  # on the device, until it is checked
 
     def attach(self, module: nn.Module) -> None:
         """Find the deepest submodule on the path."""
         self._name, self._rest = "module", list(self.keys)
-        while self._rest and isinstance(child := _child(module, self._rest[0]), nn.Module):
-            module, self._name = child, f"{self._name}.{self._rest.pop(0)}"
+        for key in (key.strip("[]") for key in self.keys[: self._depth]):
+            if not isinstance(child := _child(module, key), nn.Module):
+                break
+            module, self._name, self._rest = child, f"{self._name}.{key}", self._rest[1:]
         self._module, handle = module, module.register_forward_hook(self)
         self._id = handle.id
         handle.remove()
@@ -40,13 +47,13 @@ class SubmodulePath(Path):
 
     def detach(self) -> None:
         """Let go of the model."""
-        self._returned, self._marks, self._has_changed = [], [], False
+        self._returned, self._has_changed = [], False
         if vars(self).pop("_module", None) is not None and self._skipped_guards:
             config.skip_nnmodule_hook_guards = True
 
     def start(self) -> None:
         """Listen during a step. The hook keeps its id, or compiled code would be compiled anew."""
-        self._returned, self._marks, self.is_listening = [], [], True
+        self._returned, self.is_listening = [], True
         self._module._forward_hooks[self._id] = self
 
     def stop(self) -> None:
@@ -54,44 +61,40 @@ class SubmodulePath(Path):
         self._module._forward_hooks.pop(self._id, None)
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self.is_listening and module is self._module:  # and not a copy from within the step
-            try:
-                self._returned.append(
-                    self._kept(follow(output, self._rest, self._name + "'s output"))
-                )
-            except NotFound as error:
-                self._returned.append(error)
+        if not self.is_listening or module is not self._module:  # a copy from within the step
+            return
+        returned, call = self._returned, self._call or 0
+        if 0 <= call != len(returned):
+            returned.append(None)
+            return
+        marks: list[tuple[Tensor, Any]] = []
+        try:
+            value = _kept(follow(output, self._rest, self._name + "'s output"), marks)
+        except NotFound as error:
+            value = error
+        returned.append((value, marks))
+        if len(returned) > -call > 0:
+            returned[call - 1] = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SubmodulePath":
         is_hooked = "_module" in vars(self) and self._id in self._module._forward_hooks
-        return self if is_hooked else SubmodulePath(self.text)
+        return self if is_hooked else SubmodulePath(self._given)
 
-    def _kept(self, value: Any) -> Any:
-        if isinstance(value, Mapping):  # by head
-            return {key: self._kept(part) for key, part in value.items()}
-        if not isinstance(value, Tensor):
-            return value
-        if value.numel() * value.element_size() <= _COPIED_BYTES:
-            return value.clone()
-        has_version = not (torch.compiler.is_compiling() or value.is_inference())
-        self._marks.append((value, value._version if has_version else _extremes(value)))
-        return value
-
-    def read(self, outputs: Any, batch: Any) -> Any:
+    def read(self, outputs: Any, batch: Any, module: nn.Module) -> Any:
         """The value in this step."""
-        returned, marks = self._returned, self._marks
-        if len(returned) == 1 and not isinstance(returned[0], NotFound):
-            for value, mark in marks:
-                self._has_changed = self._has_changed | _differs(value, mark)
+        count, call = len(self._returned), self._call
+        is_there = count == 1 if call is None else -count <= call < count
+        value, marks = (is_there and self._returned[call or 0]) or (None, [])
+        if is_there and not isinstance(value, NotFound):
+            for tensor, mark in marks:
+                self._has_changed = self._has_changed | _differs(tensor, mark)
             if self._has_changed is True:
                 self.check()
-            return returned[0]
-        cause = (
-            returned[0]
-            if len(returned) == 1
-            else f"{self._name} ran {len(returned)} times in the step, not once."
-        )
-        hint = "" if returned else _UNSEEN
+            return value
+        cause = value if is_there else f"{self._name} ran {count} times in the step."
+        hint = "" if count else _UNSEEN
+        if count > 1 and not is_there:
+            hint = f" Choose a call, from {self._name}@0 to {self._name}@-1, which is the last."
         if self._rest and (children := [name for name, _ in self._module.named_children()]):
             near = naming.suggestion(self._rest[0], children)
             hint += f" It has no submodule {self._rest[0]!r}. {near}"
@@ -110,6 +113,18 @@ _UNSEEN = (
     " Calling `.forward` directly does not count. Nor does code that was compiled before the "
     "monitor was set up: call torch.compiler.reset() first."
 )
+
+
+def _kept(value: Any, marks: list[tuple[Tensor, Any]]) -> Any:
+    if isinstance(value, Mapping):  # by head
+        return {key: _kept(part, marks) for key, part in value.items()}
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() * value.element_size() <= _COPIED_BYTES:
+        return value.clone()
+    has_version = not (torch.compiler.is_compiling() or value.is_inference())
+    marks.append((value, value._version if has_version else _extremes(value)))
+    return value
 
 
 def _extremes(value: Tensor) -> Tensor:

@@ -52,27 +52,28 @@ class Training:
         self.stepped, self.unlogged = None, at.step
         return at
 
+    def note_terms(self) -> None:
+        """Make known the terms that have come, before any has a value."""
+        self.spec.known.of_terms("train", self._now.live.means.shown)
+
     def _with_batch(
         self, trainer: Any, at: Position, outputs: Any, batch: Any, divisor: int
     ) -> Progress:
-        now, spec, is_automatic = (
-            self._now,
-            self.spec,
-            trainer.lightning_module.automatic_optimization,
-        )
+        now, spec, module = self._now, self.spec, trainer.lightning_module
         if at.number != now.at.number + 1:  # A resumed run may skip any epoch hook.
             window = now.window.merge(now.live.to(None))
             now = now._replace(
                 live=spec.empty, window=window, epoch=spec.empty, is_whole=not at.number
             )
-        live, skipped = now.live, outputs is None or (type(outputs) is dict and not outputs)
-        if not (skipped and (is_automatic or spec.paths.into_outputs)):
-            step = spec.read("train", outputs, batch)
+        live, is_automatic = now.live, module.automatic_optimization
+        is_skipped = outputs is None or (type(outputs) is dict and not outputs)
+        if not (is_automatic and is_skipped) and (step := spec.read(outputs, batch, module)):
             if not self._has_seen_graph and step.preds is not None:
                 self._has_seen_graph = True
                 spec.logits.check_graph(step.preds)
-            if divisor != 1 and is_automatic and step.loss is outputs["loss"]:
-                step.loss = step.loss * divisor
+            if divisor != 1 and is_automatic:
+                divided = [name for name, value in step.means.items() if value is outputs["loss"]]
+                step.means |= dict.fromkeys(divided, outputs["loss"] * divisor)
             live = step.added_to(live)
         return Progress(live, at, False, *now[3:])
 
@@ -83,8 +84,8 @@ class Training:
         (window,) = self.ranks.merged([now.window.merge(news)])
         epoch, self.unlogged = now.epoch.merge(news), None
         self._now = Progress(spec.empty, at, now.is_published, spec.empty, epoch, *now[5:])
-        spec.check(window, "train", is_window=True)
-        values = keys.step_values(window, spec.prefix + "train/", spec.classes)
+        spec.check(window, is_window=True)
+        values = keys.step_values(window, spec.means(window), spec.stem, spec.classes)
         publisher.write(trainer, self.publisher.post(trainer, values), at.step)
 
     def close_epoch(self, trainer: Trainer, is_resumed: bool = False) -> keys.Results | None:
@@ -96,7 +97,7 @@ class Training:
         if now.is_published or (is_resumed and not now.at.is_last):
             return None
         number = now.at.epoch if now.at.is_last else trainer.current_epoch
-        news, stem, results = now.live.to(None), spec.prefix + "train/", None
+        news, stem, results = now.live.to(None), spec.stem, None
         now = now._replace(
             live=spec.empty, window=now.window.merge(news), epoch=now.epoch.merge(news)
         )
@@ -104,8 +105,8 @@ class Training:
         if not now.is_whole:
             _warn_of_no_values(number)
         elif keys.has_values(epoch):
-            spec.check(epoch, "train")
-            results = keys.epoch_results(epoch, "train", stem, spec.classes, {})
+            spec.check(epoch)
+            results = keys.epoch_results(epoch, spec.means(epoch), "train", stem, spec.classes, {})
             step = now.at.step if now.at.is_last else max(logger_step(trainer) - 1, 0)
             results.epoch = number
             values = self.publisher.post(trainer, results.headlines) | results.breakdowns
@@ -114,8 +115,8 @@ class Training:
             )
             if not spec.by_epoch and not spec.prefix:
                 publisher.write(trainer, self.publisher.ours(trainer, {"epoch": number}), step)
-        elif not any(key.startswith(stem) for key in self.publisher.latest):
-            raise spec.paths.nothing_returned("train")  # Otherwise, batches were merely skipped.
+        elif spec.members and not any(key.startswith(stem) for key in self.publisher.latest):
+            raise spec.paths.nothing_returned()  # Otherwise, batches were merely skipped.
         if now.at.is_last:
             at = now.at._replace(number=-1, is_last=False)
             now = now._replace(at=at, epoch=spec.empty, is_whole=True)
@@ -147,7 +148,9 @@ class Training:
             is_whole = now.is_whole and len({*self.ranks.gathered(now.at.number)}) == 1
         stored = {"window": window.bounded(TRAINING_BYTES / 2), "epoch": epoch}
         return {
-            **{k: {"metrics": v.state_dict(), "loss": v.loss_sums} for k, v in stored.items()},
+            **{
+                k: {"metrics": v.state_dict(), "means": v.means.stored()} for k, v in stored.items()
+            },
             "next_batch": now.at.number + 1,
             "last_batch": {"epoch": now.at.epoch, "step": now.at.step, "is_last": now.at.is_last},
             "is_whole": is_whole,
@@ -158,11 +161,18 @@ class Training:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the state. The first rank takes the stored rows, so any number can resume."""
         empty = self.spec.empty
-        stored = [empty.loaded(state[k]["metrics"], state[k]["loss"]) for k in ("window", "epoch")]
+        stored = [empty.loaded(state[k]["metrics"], _means(state[k])) for k in ("window", "epoch")]
         window, epoch = (empty if self.ranks.rank else each.to(None) for each in stored)
         at = _START._replace(number=state["next_batch"] - 1, **state.get("last_batch", {}))
         rest = window, epoch, state["is_whole"], (*state["unwritten"],)
         self._now = Progress(empty, at, state["is_published"], *rest)
+
+
+def _means(stored: Mapping[str, Any]) -> Any:
+    if "means" in stored:
+        return stored["means"]
+    total, weight, batches = stored["loss"]  # Version 1 has no terms.
+    return {"loss": [total, weight, True]} if batches else {}
 
 
 def _warn_of_no_values(epoch: int) -> None:

@@ -1,7 +1,6 @@
 """Standardised predictions and targets, back in the targets' own units."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from lightmeter import naming
 from lightmeter.callbacks.monitor.paths import NotFound, follow
-from lightmeter.callbacks.monitor.steps import Step
 from lightmeter.metrics import BinaryMetric, CategoricalMetric
 from lightmeter.metrics.maths import as_tensor
 from lightmeter.metrics.snapshot import Member
@@ -63,17 +61,11 @@ class Units:
 
         self._found = {head: (find(m, 0), find(s, 1)) for head, (m, s) in self._given.items()}
 
-    def restore(self, step: Step) -> Step:
-        """The step, in the targets' own units."""
+    def restored(self, values: Any) -> Any:
+        """Predictions or targets in the targets' own units."""
         if None in self._found:
-            return replace(
-                step, preds=self._of(None, step.preds), targets=self._of(None, step.targets)
-            )
-        return replace(
-            step,
-            preds={head: self._of(head, own) for head, own in step.preds.items()},
-            targets={head: self._of(head, own) for head, own in step.targets.items()},
-        )
+            return self._of(None, values)
+        return {head: self._of(head, own) for head, own in values.items()}
 
     def _of(self, head: str | None, values: Any) -> Any:
         if values is None or head not in self._found:

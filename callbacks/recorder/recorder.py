@@ -88,7 +88,7 @@ class RunRecorder(LightCallback):
             [text.partition("=")[0] for text in self.job.sweep.varied] if self.job.sweep else []
         )
         swept = tuple(key.replace(".", "/") for key in varied)
-        logger.declare_metrics(list(_columns(trainer)))
+        logger.declare_metrics(list(dict.fromkeys(_columns(trainer))))
         # The tab opens on its first few columns: what was swept, or else the model's options.
         first = [key for stem in (*swept, "model/") for key in params if key.startswith(stem)]
         rest = [key for key in params if not key.startswith(_WIRING)]
@@ -96,12 +96,12 @@ class RunRecorder(LightCallback):
         logger.log_hyperparams({key: params[key] for key in keys})
         stems = ["train", *_stems(trainer)]
         charts = {
-            monitor.spec.prefix + name: [
+            monitor.known.prefix + name: [
                 "Multiline",
-                [re.escape(f"{monitor.spec.prefix}{stem}/{name}") + "$" for stem in stems],
+                [re.escape(f"{monitor.known.prefix}{stem}/{name}") + "$" for stem in stems],
             ]
             for monitor in monitors_in(callbacks_of(trainer))
-            for name in monitor.spec.names
+            for name in monitor.known.names
         }
         if charts:
             logger.experiment.add_custom_scalars({"train and val": charts})
@@ -131,8 +131,10 @@ def _stems(trainer: Trainer) -> list[str]:
 
 def _columns(trainer: Trainer) -> Iterator[str]:
     """The keys by which runs are compared: the best epoch's if they are kept, and the test's."""
-    best = "best/" if any(isinstance(each, BestMetrics) for each in callbacks_of(trainer)) else ""
+    judged = [f"best/{e.monitor}" for e in callbacks_of(trainer) if isinstance(e, BestMetrics)]
+    best = "best/" if judged else ""
+    yield from judged  # It may be a term's, which no monitor knows yet.
     for monitor in monitors_in(callbacks_of(trainer)):
-        prefix, names = monitor.spec.prefix, monitor.spec.names
+        prefix, names = monitor.known.prefix, monitor.known.names
         yield from (f"{best}{prefix}{stem}/{name}" for stem in _stems(trainer) for name in names)
         yield from (f"{prefix}test/{name}" for name in names)

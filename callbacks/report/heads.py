@@ -44,6 +44,8 @@ class HeadResults:
         """
         if metric not in self.metrics or not direction_of(metric):
             return None
+        if metric.uses_soft_targets and self.summary(s.Census(metric.reader)).get("soft"):
+            return None  # Only the largest classes were counted.
         summaries = list(map(self.summary, metric.guess_statistics()))
         if not summaries or any(each is None for each in summaries):
             return None
@@ -118,7 +120,7 @@ def _own(metrics: Sequence[Any], *kinds: type) -> Any:
     """A statistic that the metrics gather anyway, of the first one's cells."""
 
     def cells(statistic: Any) -> dict[str, Any]:
-        return {**vars(statistic.reader), "probabilities": None}  # That is only a check.
+        return {**vars(statistic.reader), "probabilities": None, "from_logits": None}
 
     own = [each for kind in kinds for m in metrics for each in m.statistics() if type(each) is kind]
     return next((each for each in own if cells(each) == cells(metrics[0])), None)

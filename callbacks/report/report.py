@@ -89,14 +89,14 @@ class MetricReport(Listener):
             self._start_afresh()
         hand_back(trainer, self, "path", "_name", "_found")
 
-    def extra_statistics(self, spec: Spec, stage: str) -> Iterator[tuple[Name, Statistic]]:
+    def extra_statistics(self, spec: Spec) -> Iterator[tuple[Name, Statistic]]:
         """What the charts and the constant guess need."""
-        for head in spec.heads if stage in self.stages else ():
+        for head in spec.heads if spec.stage in self.stages else ():
             yield from ((head, each) for each in requests(spec.metrics_of(head), self.from_logits))
 
     def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Boil a pass down to plain data. Nothing is drawn yet."""
-        if results[0].stage not in self.stages:
+        if spec.stage not in self.stages or not (results[0].headlines or results[0].modules_own):
             return
         if (self._call != _FIT or is_improvement(trainer, results)) and trainer.is_global_zero:
             found: list[Findings] = []
@@ -180,7 +180,7 @@ def _findings(
         about=printable(about),
         step=logger_step(trainer),
         level=spec.intervals,
-        lines=verdicts.lines(results, heads),
+        lines=[*verdicts.lines(results, heads), *verdicts.modules_lines(results)],
         heads=[_of_head(head, spec.classes.get(head.name), from_logits) for head in heads],
     )
 

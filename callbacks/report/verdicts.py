@@ -1,7 +1,7 @@
 """The accuracy trap: each score against a constant guess, and the positives that were missed."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 from lightmeter.callbacks.monitor.keys import Results, worst_group
 from lightmeter.callbacks.report.findings import Line, count_text, printable, score_text
@@ -34,6 +34,16 @@ def lines(results: Results, heads: list[HeadResults]) -> list[Line]:
         )
         found.append(line)
     return found
+
+
+def modules_lines(results: Results) -> list[Line]:
+    """A line for each value that the module logged itself."""
+    blank: Any = dict.fromkeys(["support", "interval", "guess"])
+    blank |= {"is_estimate": False, "verdict": "", "worst_group": ""}
+    return [
+        blank | {"name": f"{printable(key)} (logged by the module)", "value": value}
+        for key, value in results.modules_own.items()
+    ]
 
 
 def warning(scored: list[Line]) -> str:

@@ -30,7 +30,7 @@ class BaseMetric(BinaryMetric):
     """A metric in money. Called directly, it takes `(y_true, y_score, **parameters)`.
 
     Stacks, `Running` and the monitor give it `(inputs, targets)`, as they do any metric. Its
-    options are `from_logits`, `mask_target`, `tasks` and `task_weights`.
+    options are those of any `BinaryMetric`.
     """
 
     def __init__(self, name: str, **options: Any) -> None:
@@ -65,6 +65,7 @@ class BaseMetric(BinaryMetric):
         raise NotImplementedError
 
     def check(self, batch: Batch, layout: Layout) -> None:
+        super().check(batch, layout)
         # Only plain values are looked at, and they seldom change from one call to the next.
         plain = {k: None if isinstance(v, Tensor) else v for k, v in batch.extras.items()}
         if plain != self._passed:

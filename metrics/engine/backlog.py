@@ -122,9 +122,8 @@ class Form:
         if self._best_along is not None:
             batch.memo[axis] = columns[0], columns[-1]
             batch.inputs = torch.empty((), **self._scores).expand(rows, *self._shapes[0][1:])
-        return batch, {
-            Layout((rows, *layout.shape[self._row_axes :]), layout.classes, axis): readers
-        }
+        shape = rows, *layout.shape[self._row_axes :]
+        return batch, {Layout(shape, layout.classes, axis, *layout[3:]): readers}
 
 
 def batches_of(backlog: Backlog | None) -> Iterable[tuple[Form, list[Any]]]:

@@ -41,8 +41,9 @@ class Batch:
     ) -> Iterator[tuple["Batch", Layout]]:
         """Views of at most so many cells each, with their layouts. Nothing is copied."""
         shape, axis = layout.shape, layout.class_axis
-        inputs = self.inputs.reshape(layout.with_classes(shape, layout.classes))
-        targets, own_axis = self.targets.reshape(shape), axis and min(axis, len(shape))
+        inputs = self.inputs.reshape(layout.with_classes(shape, layout.scores))
+        targets = self.targets.reshape(inputs.shape if layout.is_soft else shape)
+        own_axis = axis and min(axis, len(shape))
         per_cell = {
             name: arrays.library(value).broadcast_to(
                 value.reshape(aligned(name, value.shape, shape)), shape
@@ -52,11 +53,13 @@ class Batch:
         }
         for at in arrays.blocks(shape, cells, whole_rows):
             extras = self.extras | {name: value[at] for name, value in per_cell.items()}
-            own = inputs[layout.with_classes(at, slice(None))]
-            block = Batch(own, targets[at], extras, self.differentiable)
+            whole = layout.with_classes(at, slice(None))
+            own = inputs[whole], targets[whole if layout.is_soft else at]
+            block = Batch(*own, extras, self.differentiable)
             if axis in self.memo:  # each cell's best class, which the backlog kept
                 block.memo[own_axis] = [part.reshape(shape)[at] for part in self.memo[axis]]
-            yield block, Layout(tuple(block.targets.shape), layout.classes, own_axis)
+            sizes = tuple(len(range(size)[part]) for size, part in zip(shape, at, strict=True))
+            yield block, layout._replace(shape=sizes, class_axis=own_axis)
 
 
 def _numeric(name: str, value: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """A batch as statistics see it. Masks, weights, tasks and groups are applied here, once."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import cached_property
@@ -11,6 +12,7 @@ from torch import Tensor
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.shapes import Layout, aligned
 from lightmeter.metrics.kernels import arrays, checks, sums
+from lightmeter.metrics.kernels.argmax import best_class
 from lightmeter.metrics.kernels.arithmetic import ratio
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
@@ -28,6 +30,7 @@ class Cells:
     inputs: Array  # scores, or for classes the predicted labels
     labels: Array  # for classes, the targets as indices that are safe to look up
     best: Array  # for classes, the score of the predicted label
+    largest: Array  # for soft rows of classes, the share of the target
     support: Array  # the weight of each lane
 
     def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
@@ -35,7 +38,12 @@ class Cells:
         self.layout = layout
         self.tasks = tasks
         self.lanes = tasks * groups
-        self.targets = self.matrix(batch.targets)
+        if layout.is_soft and layout.class_axis:
+            best = best_class(batch.targets, layout.class_axis)
+            self.largest, self.targets = map(self.matrix, best)
+        else:
+            self.targets = self.matrix(batch.targets)
+        self.soft: Array | None = None  # binary targets between 0 and 1, as they were given
         self.valid: Array | None = None  # None: every cell counts
         self.weight: Array | None = None  # None: every valid cell counts once
         self.lane: Array | None = None  # None: a cell's lane is its column
@@ -146,27 +154,46 @@ class Cells:
     @property
     def scores(self) -> Tensor:
         """For classes, the scores in the cells' shape and then by class. They are not copied."""
-        layout, scores = self.layout, arrays.as_tensor(self.batch.inputs)
-        assert layout.class_axis is not None
-        scores = scores if self.batch.differentiable else scores.detach()
-        return scores.movedim(layout.class_axis, -1).reshape(*layout.shape, layout.classes)
+        scores = self._by_class(self.batch.inputs)
+        return scores if self.batch.differentiable else scores.detach()
 
-    def map_scores(self, function: Callable[[Tensor, Tensor], Tensor]) -> Array:
-        """`function(scores, labels)` of rows of classes, a block at a time to keep them small."""
-        (shape, classes, _), scores = self.layout, self.scores
-        labels = arrays.as_tensor(self.labels).reshape(shape)
+    @property
+    def shares(self) -> Tensor:
+        """Likewise, one-hot or soft targets."""
+        return self._by_class(self.batch.targets).detach()
+
+    def _by_class(self, values: Any) -> Tensor:
+        (shape, _, axis, *_), inputs = self.layout, arrays.as_tensor(self.batch.inputs)
+        assert axis is not None
+        values = arrays.as_tensor(values, inputs.device).reshape(inputs.shape)
+        return values.movedim(axis, -1).reshape(*shape, self.layout.scores)
+
+    def map_scores(self, function: Callable[[Tensor, Tensor], Tensor], soft: bool = False) -> Array:
+        """`function(scores, labels)` of rows of classes, a block at a time to keep them small.
+
+        With `soft`, one-hot or soft targets come as they are, in place of a column of labels.
+        """
+        (shape, classes, *_), scores = self.layout, self.scores
+        dtype, count = torch.promote_types(scores.dtype, torch.float32), math.prod(shape)
+        soft = soft and self.layout.is_soft
+        labels = self.shares if soft else arrays.as_tensor(self.labels).reshape(*shape, 1)
         if self.batch.differentiable and self.valid is not None:
-            scores = scores.where(arrays.as_tensor(self.valid).reshape(*shape, 1), 1)
-        dtype = torch.promote_types(scores.dtype, torch.float32)
-        cells = _SCORE_BYTES_AT_ONCE[scores.is_cpu] // (dtype.itemsize * classes)
-        if labels.numel() <= cells:
-            return self.matrix(
-                function(scores.reshape(-1, classes).to(dtype), labels.reshape(-1, 1))
+            valid = arrays.as_tensor(self.valid).reshape(*shape, 1)
+            scores, labels = scores.where(valid, 1), labels.masked_fill(~valid, 0)
+
+        def of(scores: Tensor, labels: Tensor) -> Tensor:
+            labels = labels.reshape(-1, labels.shape[-1])
+            return function(
+                scores.reshape(-1, classes).to(dtype), labels.to(dtype) if soft else labels
             )
+
+        cells = _SCORE_BYTES_AT_ONCE[scores.is_cpu] // (dtype.itemsize * classes)
+        if count <= cells:
+            return self.matrix(of(scores, labels))
         found, start = None, 0
         for at in arrays.blocks(shape, cells):
-            part = function(scores[at].reshape(-1, classes).to(dtype), labels[at].reshape(-1, 1))
+            part = of(scores[at], labels[at])
             # Small parts kept between large temporaries would keep the heap from reusing those.
-            found = part.new_empty(labels.numel()) if found is None else found
+            found = part.new_empty(count) if found is None else found
             found[start : (start := start + part.numel())] = part.reshape(-1)
         return self.matrix(found)

@@ -155,6 +155,7 @@ class Head:
             and all(tensor.shape[:axes] == batch.inputs.shape[:axes] for tensor in tensors)
         )
         width = max(each.width(layout) for each in self._later for layout in readers)
+        width = max(width, *(layout.classes * layout.is_soft for layout in readers))
         reads_scores = any(each.reads_scores for each in self._later)
         reads_scores |= any(getattr(reader, "probabilities", True) for reader in self.deferred)
         by_class = any(each.by_class for each in self._later)

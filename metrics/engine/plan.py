@@ -29,9 +29,13 @@ class Plan:
             own = [member for member in self.members if member.head == name]
             statistics = [statistic for head, statistic in extra if head == name]
             self.heads[name] = Head(own, len(groups) or None, statistics, limit)
-        taken = [each.keywords for head in self.heads.values() for each in head.keys]
-        taken += [CELL_KEYWORDS, *(head.keywords for head in self.heads.values())]
-        self.keywords = None if None in taken else {k for own in taken for k in own or ()}
+        statistics = [each for head in self.heads.values() for each in head.keys]
+        named = [each.keywords or each.named_keywords for each in statistics]
+        self.named_keywords = {*CELL_KEYWORDS}.union(
+            *named, *(h.keywords for h in self.heads.values())
+        )
+        is_open = any(each.keywords is None for each in statistics)
+        self.keywords = None if is_open else self.named_keywords
         self.first_settings: dict[Name, Any] = {}  # of users' metrics, before they ran
         self._warned = False
 

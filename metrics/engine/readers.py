@@ -6,7 +6,7 @@ also holds each lane's `support` and its predictions that are `nans` or `infinit
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,7 @@ from lightmeter.metrics.kernels.argmax import best_class
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
 
+SUM_TOLERANCE = 0.02  # for rows of probabilities in half precision
 FAULTS = {
     "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
     "infinite_targets": "targets are infinite. Make them NaN to drop them, or use mask.",
@@ -28,7 +29,11 @@ FAULTS = {
     "bad_probabilities": "scores lie outside [0, 1], but are read as probabilities. "
     "If they are logits, set from_logits=True.",
     "bad_binary_labels": "targets are neither 0 nor 1. Check that the order is (inputs, targets); "
-    "drop padding with mask_target or mask; for more classes, use a Categorical metric.",
+    "drop padding with mask_target or mask; for more classes, use a Categorical metric; for "
+    "smoothed or mixed labels between 0 and 1, set soft_targets=True.",
+    "bad_rows": "rows of targets are neither one-hot nor soft labels, which are 0 or more and sum "
+    'to 1. If several labels may hold at once, use a Binary metric or kind="multilabel". Drop '
+    "unlabelled rows with a mask. If the inputs are predicted labels, pass them as integers.",
     "bad_labels": "targets are negative or not whole numbers. Use class indices from 0, and drop "
     "padding with mask_target (such as mask_target=[-1, -100]) or mask.",
     "large_labels": "targets are past the last class. Number the classes from 0, give the inputs "
@@ -68,6 +73,8 @@ class Reader:
             raise ValueError(
                 f"{option} is for {expected} columns, but targets of shape "
                 f"{tuple(batch.targets.shape)} have {layout.columns}. Put tasks on the last axis."
+                + shapes.SQUEEZED
+                * (layout.shape == (expected,))
             )
         if self.groups and "groups" not in batch.extras:
             raise ValueError("Groups were named, but this batch has none. Pass `groups`, the ids.")
@@ -136,14 +143,22 @@ class Reader:
 
 @dataclass(frozen=True)
 class BinaryReader(Reader):
-    """Reads one score per target of 0 or 1. The cells' targets are booleans."""
+    """Reads a score per target of 0 or 1, or the scores of both. The cells' targets are booleans.
+
+    `soft` targets lie between, and are cut at 0.5.
+    """
 
     mask_target: tuple[int, ...] = (-1,)
     probabilities: bool = True
+    soft: bool = False
+    from_logits: bool = field(default=False, compare=False)  # It matters to two scores alone.
 
     def stored_key(self) -> Key:
-        own = {"ignored": self.mask_target, "probabilities": self.probabilities}
+        own = {"ignored": self.mask_target, "probabilities": self.probabilities, "soft": self.soft}
         return Key("binary", {**super().stored_key().options, **own})
+
+    def layout(self, batch: Batch) -> Layout:
+        return shapes.binary(batch.inputs.shape, batch.targets.shape, self.from_logits)
 
     def read_targets(self, cells: Cells) -> None:
         targets, span = checks.known_labels(cells.targets, narrow=True)
@@ -153,6 +168,10 @@ class BinaryReader(Reader):
             return
         positive, negative = targets == 1, targets == 0
         labelled = positive | negative
+        if self.soft and arrays.is_floating(targets):
+            cells.soft, cut = targets, targets > 0.5
+            cells.tally("soft", between := (targets > 0) & (targets < 1))
+            labelled, negative, positive = labelled | between, ~cut & (targets >= 0), cut
         if not checks.known_all(labelled) or 0 in self.mask_target or 1 in self.mask_target:
             if -1 in self.mask_target:
                 cells.tally("minus_ones", targets == -1)
@@ -162,11 +181,16 @@ class BinaryReader(Reader):
         cells.targets = positive
 
     def read_inputs(self, cells: Cells) -> Array | None:
-        scores = cells.matrix(cells.batch.inputs)
+        is_pair = cells.layout.class_axis is not None
+        if is_pair:
+            first, scores = (_floating(cells.matrix(each)) for each in cells.scores.unbind(-1))
+            scores = scores - first if self.from_logits else scores
+        else:
+            scores = cells.matrix(cells.batch.inputs)
         if cells.batch.differentiable:
             scores = cells.cleaned(scores, 0.5)
         cells.inputs = scores = _floating(scores)
-        if not self.probabilities:
+        if not self.probabilities and (self.from_logits or not is_pair):
             return None if checks.known_finite(scores) else scores
         if checks.known_within(scores, 0, 1):
             return None
@@ -194,6 +218,8 @@ class ClassReader(Reader):
 
     def read_targets(self, cells: Cells) -> None:
         classes = cells.layout.classes
+        if cells.layout.is_soft:
+            self._read_shares(cells)
         targets, span = checks.known_labels(cells.targets, narrow=False)
         cells.labels = cells.targets = targets
         if span and span[0] >= 0 and span[1] < classes:
@@ -206,6 +232,14 @@ class ClassReader(Reader):
         cells.tally("large_labels", large)
         cells.tally("bad_labels", ~(known | large))
         cells.labels = _as_index(targets, known)
+
+    def _read_shares(self, cells: Cells) -> None:
+        """A row is missing if it holds NaN, or nothing but a negative label that is ignored."""
+        shares, largest = cells.shares, _widened(cells.largest)
+        cells.keep(_is_present(largest, tuple(each for each in self.mask_target if each < 0)))
+        total, least = (_widened(cells.matrix(each)) for each in (shares.sum(-1), shares.amin(-1)))
+        cells.tally("bad_rows", (abs(total - 1) > SUM_TOLERANCE) | (least < 0))
+        cells.tally("soft", largest < 1)
 
     def read_inputs(self, cells: Cells) -> Array | None:
         batch, axis = cells.batch, cells.layout.class_axis
@@ -233,7 +267,10 @@ def has_cells(targets: Any, extras: Mapping[str, Any], ignored: tuple[int, ...])
     kept = _is_present(_widened(arrays.as_tensor(targets)), ignored).reshape(shape)
     for name in extras.keys() & {"mask", "sample_weight"}:
         flags = arrays.as_tensor(extras[name], targets.device).bool()
-        kept = kept & flags.reshape(shapes.aligned(name, flags.shape, shape))
+        try:
+            kept = kept & flags.reshape(shapes.aligned(name, flags.shape, shape))
+        except ValueError:  # The targets have a class axis, or only a user's code reads them.
+            kept = kept & flags.any()
     return kept.any()
 
 

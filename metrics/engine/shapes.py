@@ -7,16 +7,31 @@ from typing import Any, NamedTuple
 Shape = tuple[int, ...]
 
 
+SQUEEZED = (
+    " If `squeeze()` took the first axis from a batch of one row, name the axis: `squeeze(-1)`."
+)
+
+
 class Layout(NamedTuple):
-    """How a batch is laid out: the shape of its cells, and where its classes are, if it has any."""
+    """How a batch is laid out: the shape of its cells, and where its classes are, if it has any.
+
+    A binary batch with two scores for each target has a `class_axis`, but no `classes`.
+    """
 
     shape: Shape
     classes: int = 0
     class_axis: int | None = None
+    is_soft: bool = False  # whether the targets have the class axis too
+    from_logits: bool | None = None  # how two scores for a binary target are read
 
     @property
     def columns(self) -> int:
         return self.shape[-1] if len(self.shape) > 1 else 1
+
+    @property
+    def scores(self) -> int:
+        """How many inputs each cell has."""
+        return 1 if self.class_axis is None else self.classes or 2
 
     def with_classes(self, entries: tuple[Any, ...], classes: Any) -> tuple[Any, ...]:
         """An entry for each axis of the cells, with one more at the class axis if there is one."""
@@ -32,16 +47,37 @@ def trimmed(shape: Shape) -> Shape:
     return tuple(shape[:end]) or (1,)
 
 
+def squeezed(shape: Shape) -> Shape:
+    """The shape without axes of 1 after the first. Shapes fit if they are the same like this."""
+    return (*(shape[:1] or (1,)), *(size for size in shape[1:] if size != 1))
+
+
 @lru_cache(maxsize=256)
 def same_shape(inputs: Shape, targets: Shape) -> Layout:
     """The layout of one input per target."""
-    shape = trimmed(targets)
-    if trimmed(inputs) != shape:
+    if squeezed(inputs) != squeezed(targets):
         raise ValueError(
-            f"{_both(inputs, targets)} do not match. This metric takes one input per target; "
-            "for a score per class, use a Categorical metric."
+            f"{_both(inputs, targets)} do not match. This metric takes one input per target. For "
+            'a score per class, use a Categorical metric, as a monitor does with kind="multiclass".'
+            + _if_squeezed(inputs, targets)
         )
-    return Layout(shape)
+    return Layout(trimmed(targets))
+
+
+@lru_cache(maxsize=256)
+def binary(inputs: Shape, targets: Shape, from_logits: bool) -> Layout:
+    """The layout of one score per target, or of two: on the last axis, or else on the second."""
+    own, cells = squeezed(inputs), squeezed(targets)
+    axes = {at for at in (1, len(own) - 1) if at and own == (*cells[:at], 2, *cells[at:])}
+    if len(axes) > 1:
+        raise ValueError(
+            f"{_both(inputs, targets)} leave open which axis has the two classes. Pass one score "
+            "per target: the second probability, or the second logit less the first."
+        )
+    if not axes or own == cells:
+        return same_shape(inputs, targets)
+    axis = [at for at, size in enumerate(inputs) if size != 1 or not at][axes.pop()]
+    return Layout(trimmed(_without(inputs, axis)), 0, axis, from_logits=from_logits)
 
 
 @lru_cache(maxsize=256)
@@ -49,8 +85,8 @@ def with_classes(
     inputs: Shape, floating: bool, targets: Shape, class_dim: int, classes: int | None
 ) -> Layout:
     """The layout of a score per class and target, or of a predicted label per target."""
-    shape, scores = trimmed(targets), tuple(inputs)
-    if not floating and trimmed(scores) == shape:
+    shape, scores = squeezed(targets), tuple(inputs)
+    if not floating and squeezed(scores) == shape:
         if classes is None:
             raise ValueError(
                 "Integer inputs of the targets' shape are predicted labels, which do not show how "
@@ -58,18 +94,18 @@ def with_classes(
                 "num_classes; if several labels may hold at once, use a Binary metric. Otherwise "
                 "set num_classes, or pass a score per class."
             )
-        return Layout(shape, classes)
-    if len(scores) > len(shape) + 1 and scores[-1] == 1 and scores[:-2] == shape:
-        scores = scores[:-1]
+        return Layout(trimmed(targets), classes)
     axis = class_dim + len(scores) if class_dim < 0 else class_dim
-    cells = scores[:axis] + scores[axis + 1 :]
+    if class_dim == -1 and len(scores) > 2 and squeezed(scores[:-1]) != shape:
+        axis = max(len(trimmed(scores)) - 1, 1)  # as after a pooling layer
+    cells, is_soft = _without(scores, axis), axis > 0 and squeezed(scores) == shape
     kept_axis = (*scores[:axis], 1, *scores[axis + 1 :])
-    if not 0 <= axis < len(scores) or shape not in (trimmed(cells), trimmed(kept_axis)):
+    if not 0 <= axis < len(scores) or not (is_soft or shape in map(squeezed, (cells, kept_axis))):
         raise ValueError(
             f"{_both(inputs, targets)} do not match with classes on axis {class_dim}. Inputs need "
-            "the targets' shape plus a class axis, which class_dim moves. Targets are class "
-            "indices, not one-hot rows. For one probability or logit per target, use a Binary "
-            "metric; for predicted labels, pass integers."
+            "the targets' shape plus a class axis, which class_dim moves; one-hot or soft targets "
+            "have that axis too. For one probability or logit per target, use a Binary metric; "
+            "for predicted labels, pass integers." + _if_squeezed(inputs, targets)
         )
     if scores[axis] < 2:
         raise ValueError(
@@ -78,7 +114,7 @@ def with_classes(
         )
     if classes not in (None, scores[axis]):
         raise ValueError(f"num_classes is {classes}, but the inputs score {scores[axis]} classes.")
-    return Layout(trimmed(cells), scores[axis], axis)
+    return Layout(trimmed(cells), scores[axis], axis, is_soft)
 
 
 @lru_cache(maxsize=256)
@@ -88,16 +124,23 @@ def aligned(name: str, shape: Shape, cells: Shape) -> Shape:
     padded = own + (1,) * (len(cells) - len(own))
     if len(padded) == len(cells) and all(a in (1, b) for a, b in zip(padded, cells, strict=True)):
         return padded
-    if len(own) > len(cells) and own[0] == cells[0] and _squeezed(own) == _squeezed(cells):
+    if squeezed(own) == squeezed(cells):
         return cells
     raise ValueError(
         f"{name} has shape {tuple(shape)}, which does not fit targets of shape {cells}. Give one "
         f"value per row ({cells[0]}) or per target ({math.prod(cells)}, in the targets' shape)."
+        + SQUEEZED
+        * (cells[0] == 1)
     )
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
+def _without(shape: Shape, axis: int) -> Shape:
+    return (*shape[:axis], *shape[axis + 1 :])
+
+
+def _if_squeezed(inputs: Shape, targets: Shape) -> str:
+    has_one_row = 1 in (squeezed(inputs)[0], squeezed(targets)[0])
+    return SQUEEZED * (has_one_row or (len(inputs) == 1 and inputs == targets))
 
 
 def _both(inputs: Shape, targets: Shape) -> str:

@@ -47,6 +47,11 @@ class Statistic:
         return ()
 
     @property
+    def named_keywords(self) -> Collection[str]:
+        """If it reads all keywords, those that it knows by name."""
+        return ()
+
+    @property
     def faults(self) -> Mapping[str, str]:
         """The entries of its state that count wrong values, and what to say of each."""
         return {}

@@ -71,6 +71,10 @@ class Foreign(Statistic):
     def keywords(self) -> Collection[str] | None:
         return self.parameters.keywords
 
+    @property
+    def named_keywords(self) -> Collection[str]:
+        return self.parameters.names[2:]
+
     def arguments(self, batch: Batch) -> tuple[Any, Any, dict[str, Any]]:
         """What to call the code with."""
         inputs, targets, *values = (

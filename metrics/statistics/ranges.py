@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 
 from lightmeter.metrics.engine.cells import Cells
+from lightmeter.metrics.engine.readers import SUM_TOLERANCE
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays, sums
 from lightmeter.metrics.kernels.arrays import library
 
-SUM_TOLERANCE = 0.02  # for rows in half precision
 _SCORES = 1 << 20
 
 
@@ -23,12 +23,12 @@ class ScoreRange(Statistic):
     cellwise = True
 
     def from_batch(self, cells: Cells) -> State:
-        (shape, classes, class_axis), counted = cells.layout, cells.counted
+        (shape, classes, class_axis, *_), counted = cells.layout, cells.counted
         if not len(counted) or (classes and class_axis is None):
             return {}
         low, high, state = cells.inputs, cells.inputs, {}
-        if classes:  # A few cells tell as much as a pass over a whole vocabulary's scores.
-            at = next(arrays.blocks(shape, _SCORES // classes))
+        if class_axis is not None:  # A few cells tell as much as a whole vocabulary's scores.
+            at = next(arrays.blocks(shape, _SCORES // cells.layout.scores))
             scores, counted = cells.scores[at], counted.reshape(shape)[at]
             ends = scores.amin(-1), scores.amax(-1), scores.sum(-1)
             low, high, total = (arrays.beside(end, counted) for end in ends)

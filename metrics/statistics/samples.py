@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightmeter.metrics.engine.cells import Cells
-from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.engine.readers import SUM_TOLERANCE, Reader
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays
@@ -15,7 +15,6 @@ from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.curves import stable_order
 from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.statistics.counts import PairCounts
-from lightmeter.metrics.statistics.ranges import SUM_TOLERANCE
 
 MAX_SAMPLED_ROWS, MAX_SAMPLED_CELLS = 1 << 13, 1 << 17
 MAX_PAIRS = 1 << 20

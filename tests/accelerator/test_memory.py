@@ -63,8 +63,8 @@ def large_batch(case, dtype):
 @pytest.mark.parametrize("cls", REGISTERED, ids=lambda cls: cls.__name__)
 def test_every_metric_and_what_the_report_adds_to_it(cls):
     for case, dtype in (Case(cls, {}), torch.float64), (list(cases(cls))[-1], torch.bfloat16):
-        spec = MetricMonitor([case.metric()]).spec
-        extra = MetricReport(from_logits=True).extra_statistics(spec, "test")
+        spec = MetricMonitor([case.metric()]).specs["val"]
+        extra = MetricReport(from_logits=True).extra_statistics(spec)
         snapshot = Snapshot.empty(spec.members, 2, extra)
         taken = beyond_state(snapshot, **large_batch(case, dtype))
         assert taken < LIMIT, case
@@ -75,15 +75,15 @@ def test_a_language_models_shifted_logits_are_not_copied(dtype):
     logits = torch.empty(4, 2049, 128_000, dtype=dtype, device="meta")[:, :-1]
     tokens = torch.empty(4, 2049, dtype=torch.long, device="meta")[:, 1:]
     names = ["perplexity", "accuracy", "f1", "brier_score", "ece", "top_k_accuracy"]
-    spec = MetricMonitor(names, kind="multiclass", options={"from_logits": True}).spec
-    snapshot = Snapshot.empty(spec.members, extra=MetricReport().extra_statistics(spec, "val"))
+    spec = MetricMonitor(names, kind="multiclass", options={"from_logits": True}).specs["val"]
+    snapshot = Snapshot.empty(spec.members, extra=MetricReport().extra_statistics(spec))
     assert beyond_state(snapshot, logits, tokens) < LIMIT
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass"])
 def test_rounding_the_scores_of_a_segmentation_batch(kind):
     options = {"from_logits": True, "class_dim": 1}
-    empty = MetricMonitor(["auroc"], kind=kind, options=options).spec.empty
+    empty = MetricMonitor(["auroc"], kind=kind, options=options).specs["train"].empty
     masks = torch.empty(8, 1024, 512, dtype=torch.long, device="meta")
     scores = torch.empty((8, 4, 1024, 512) if kind == "multiclass" else masks.shape, device="meta")
     assert beyond_state(empty, scores, masks, sample_weight=masks.float()) < LIMIT

@@ -85,7 +85,7 @@ def test_a_users_list_replaces_the_defaults(config):
     mine = "[recall, {top_k_accuracy: {k: 2}}, {_target_: lightmeter.metrics.CategoricalMCC}]"
     composed = config("callbacks=lightmeter/multiclass", f"callbacks.metrics.metrics={mine}")
     watch: MetricMonitor = instantiate(composed.callbacks.metrics)
-    assert watch.spec.names == ["loss", "recall", "top_k_accuracy", "multiclass-mcc"]
+    assert watch.known.names == ["loss", "recall", "top_k_accuracy", "multiclass-mcc"]
 
 
 @pytest.mark.parametrize(

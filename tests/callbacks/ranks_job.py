@@ -105,14 +105,14 @@ def uneven_shards_and_missing_heads(make, rank):
     run = make(watch)
     (result,) = run.test(Echo(heads), (batch for batch in batches), verbose=False)
     first = VAL[0][:61], VAL[1][:61]
-    assert result == approx(
+    assert {key: value for key, value in result.items() if "_ci_" not in key} == approx(
         {
             "test/all/multiclass_f1_score": truth(*VAL)["f1"],
             "test/masked/roc": sk.roc_auc_score(first[1] == 0, first[0][:, 0]),
             "test/absent/categorical_accuracy": truth(*first)["accuracy"],
         }
     )
-    return {"low": run.logger.values("test/masked/roc_ci_low")}
+    return {"low": result["test/masked/roc_ci_low"]}
 
 
 def traffic_is_bounded(make):

@@ -203,7 +203,13 @@ def test_validation_interval():
 
 def test_rows_in():
     batch = {"names": ["a", "b"], "x": [torch.ones(5, 2)]}
-    assert (lightning.rows_in(batch), lightning.rows_in("text")) == (5, 1)
+    assert (lightning.rows_in(batch), lightning.rows_in("text")) == (5, None)
+
+
+def test_logged_by_module():
+    found = on("on_validation_epoch_end", lightning.logged_by_module)
+    trainer(found).validate(Logs(), DATA, verbose=False)
+    assert found.found == [{"number": 3.0}]
 
 
 class Counts(LightCallback):

@@ -251,10 +251,14 @@ def test_bad_input_in_the_sanity_check_raises():
     [
         (
             monitor(),
-            lambda o: {"loss": o["loss"], "logits": 1},
+            lambda o: {"loss": o["loss"], "logits": o["preds"]},
             r"\['loss', 'logits'\], with no 'preds'",
         ),
-        (monitor(), lambda o: o["loss"], 'Have training_step return {"loss": loss, "preds": ...'),
+        (
+            monitor(),
+            lambda o: {"loss": o["loss"], "pred": o["preds"], "targets": o["targets"]},
+            'Have training_step return {"loss": loss, "preds": ...',
+        ),
         (MetricMonitor(heads={"a": "mse"}), lambda o: o, r"heads \['a'\], but is a tensor"),
         (
             MetricMonitor(heads={"a": "mse", "b": "mse"}),
@@ -278,7 +282,7 @@ def test_a_step_that_never_returns_anything_is_an_error_unless_left_out():
 
 @pytest.mark.parametrize("classes", [{"c": 2, "a": 0, "b": 1}, {2: "c", 0: "a", 1: "b"}, "a, b, c"])
 def test_class_names_follow_their_numbers(classes):
-    assert monitor(classes=classes).spec.classes == {(): ("a", "b", "c")}
+    assert monitor(classes=classes).specs["val"].classes == {(): ("a", "b", "c")}
 
 
 def test_a_near_miss_among_the_outputs_is_pointed_out():
@@ -291,7 +295,7 @@ def test_a_near_miss_among_the_outputs_is_pointed_out():
     ("options", "error", "message"),
     [
         ({"metric": ["mse"]}, TypeError, "Did you mean 'metrics'"),
-        ({}, ValueError, "Give some metrics, or a kind"),
+        ({"preds": "logits"}, ValueError, "Give some `metrics`, or a `kind`"),
         ({"kind": "multi_clas"}, ValueError, "Did you mean 'multiclass'"),
         ({"metrics": "mse", "heads": {"a": "mse"}}, ValueError, "either `metrics` or `heads`"),
         ({"metrics": {"loss": "mse"}}, ValueError, "another name"),
@@ -301,7 +305,7 @@ def test_a_near_miss_among_the_outputs_is_pointed_out():
         ({"kind": "binary", "classes": {"a": 1, "b": 2}}, ValueError, "numbers from 0"),
         ({"kind": "multiclass", "options": {"threshold": 0.3}}, ValueError, "None of the chosen"),
         ({"kind": "multiclass", "metrics": "acc"}, KeyError, "Did you mean.*'accuracy'"),
-        ({"kind": "binary", "prog_bar": "val/acuracy"}, ValueError, "Did you mean 'val/accuracy'"),
+        ({"kind": "binary", "prog_bar": "accuracy"}, ValueError, "keys start with train/"),
         ({"kind": "binary", "scaled_stages": "trian"}, ValueError, "Did you mean 'train'"),
         ({"kind": "multiclass", "target_mean": 3}, ValueError, "scores labels"),
         ({"kind": {"a": "binary"}, "classes": {"b": 2}}, TypeError, "no option 'b'"),

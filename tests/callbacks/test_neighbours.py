@@ -223,7 +223,7 @@ def test_a_key_of_the_modules_is_not_taken_for_a_loaders():
     best = BestMetrics("val/attacker/accuracy", "min")
     trainer(monitor(), keep, best, max_epochs=3).fit(Attacked(), loader(DATA), loader(DATA))
     assert (keep.best_model_score, best.values["best/epoch"]) == (0, 1)
-    with pytest.raises(ValueError, match="For the module's own, set mode"):
+    with pytest.raises(ValueError, match="the module's own, set mode"):
         trainer(monitor(), BestMetrics("val/attacker/accuracy")).fit(
             Attacked(), loader(DATA), loader(DATA)
         )

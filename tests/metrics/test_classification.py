@@ -128,9 +128,9 @@ def test_labels_of_minus_one_and_one_are_pointed_out():
 @pytest.mark.parametrize(
     ("metric", "inputs", "targets", "message"),
     [
-        (m.BinaryF1(), [[0.1, 0.9]], [1], "use a Categorical metric"),
+        (m.BinaryF1(), [[0.1, 0.7, 0.2]], [1], "use a Categorical metric"),
         (m.CategoricalF1(), [[0.1], [0.9]], [0, 1], "use a Binary metric"),
-        (m.CategoricalF1(), [[0.1, 0.9]], [[0, 1]], "not one-hot"),
+        (m.CategoricalF1(), [[0.1, 0.9]], [[0, 1, 0]], "one-hot or soft"),
         (m.CategoricalF1(), [0, 1], [0, 1], "one-hot rows, pass the argmax.*set num_classes"),
         (m.CategoricalF1(num_classes=3), [[0.1, 0.9]], [1], "num_classes is 3"),
         (m.Perplexity(num_classes=2), [0, 1], [0, 1], "needs a score per class"),

@@ -16,7 +16,7 @@ metrics:
   scaled_stages: [train, val, test]
   shift: 0
   intervals: null # such as 0.95
-  stages: [train, val, test]
+  stages: null # all; or a list, or a mapping that gives each its own metrics and paths
   prefix: ""
   prog_bar: [train/loss_step, val/loss]
   x_axis: step

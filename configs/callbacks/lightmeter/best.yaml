@@ -2,4 +2,4 @@
 best:
   _target_: lightmeter.callbacks.BestMetrics
   monitor: val/loss
-  mode: null # only for a key that the module logs itself
+  mode: null # only for a term, or a key that the module logs itself

@@ -5,6 +5,6 @@ defaults:
   - _self_
 
 metrics:
-  kind: regression
+  kind: multitask
   options:
     tasks: ??? # their names, or their count

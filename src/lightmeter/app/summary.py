@@ -55,7 +55,7 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
                 notes += [f"{place}: {note}" for note in verdicts.notes(head)]
     console = Console(markup=False, highlight=False, emoji=False, width=WIDTH)
     if rows:
-        levels = {monitor.spec.intervals for monitor in monitors if monitor.spec.intervals}
+        levels = {level for monitor in monitors if (level := monitor.specs["test"].intervals)}
         console.print(_table(rows, lines, f"{100 * levels.pop():g}% " if len(levels) == 1 else ""))
         if best:
             epoch, key = int(best.values["best/epoch"]), printable(best.monitor)
@@ -86,14 +86,14 @@ def _rows(
     rows: dict[str, dict[str, float]] = {}
     for key, value in values.items():
         stage, name = _stage_and_name(key, monitors)
-        if stage and not name.endswith("_step"):
+        if stage and not name.endswith(("_step", "_ci_low", "_ci_high")):
             rows.setdefault(printable(name), {})[stage] = float(value)
     return rows
 
 
 def _stage_and_name(key: str, monitors: Sequence[MetricMonitor]) -> tuple[str, str]:
     """A key's stage, if it has one, and the rest of it."""
-    prefixes = [*(monitor.spec.prefix for monitor in monitors), ""]
+    prefixes = [*(monitor.known.prefix for monitor in monitors), ""]
     for prefix in (*prefixes, *(MOVED + each for each in prefixes)):
         stage, slash, name = key.removeprefix(prefix).partition("/")
         if key.startswith(prefix) and slash and stage in STAGES:

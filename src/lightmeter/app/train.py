@@ -67,10 +67,6 @@ def train(config: DictConfig) -> float | None:
     refuse_sweep_under_ddp(trainer)
     trainer.fit(model, datamodule=data, ckpt_path=config.ckpt_path)
     values = dict(trainer.callback_metrics)
-    if best:  # Spawned ranks hand back their `callback_metrics`, but not their callbacks.
-        best.values = {
-            key: float(value) for key, value in values.items() if key.startswith("best/")
-        }
     has_test_data = any(is_overridden("test_dataloader", each) for each in (model, data))
     if wants_test and has_test_data and is_overridden("test_step", model):
         weights = keeper.best_model_path if keeper else None
