@@ -21,6 +21,7 @@ from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics import Direction
 
 STATE_VERSION = 1
+_VAL = re.compile("val(id|idation)?[/_]")
 
 
 class BestMetrics(Listener):
@@ -38,6 +39,7 @@ class BestMetrics(Listener):
         self._stage: str | None = None  # the one whose end brings a new value
         self._judged: tuple[int, int] | None = None  # when, so that several monitors count once
         self._is_improvement = self._has_validated = False
+        self._late: set[str] = set()  # the values that the module logs as a training epoch ends
 
     @property
     def score(self) -> float | None:
@@ -111,8 +113,10 @@ class BestMetrics(Listener):
         def judge() -> None:
             self.judge(trainer, "train end")
             if self._stage == "val":  # Only now are the module's own training values this epoch's.
+                late = {f"best/{k}": v for k, v in lightning.logged_by_module(trainer).items()}
+                self._late = {*late}
                 if self.values.get("best/epoch") == trainer.current_epoch:
-                    self.values = self.values | _values(trainer, "train")
+                    self.values = self.values | _values(trainer, "train") | late
                 self._publish(trainer, "train")
             may_come = trainer.enable_validation and not self._has_validated
             if self.monitor not in trainer.callback_metrics and not may_come:
@@ -148,17 +152,15 @@ class BestMetrics(Listener):
         self.results = [each for _, each in _results(trainer, "train", "val")]
         # The earlier best's values must not stand in for any that this epoch lacks.
         values = dict.fromkeys(self.values, math.nan) | {"best/epoch": float(trainer.current_epoch)}
-        values |= _values(trainer, "train", is_over=self._stage == "train") | _values(
-            trainer, "val"
-        )
-        if self._stage == "val":
-            values |= {f"best/{k}": v for each in self.results for k, v in each.modules_own.items()}
-        self.values = values | {
-            f"best/{key}": float(value)
+        values |= _values(trainer, "train") | _values(trainer, "val")
+        own = lightning.logged_by_module(trainer) if self._stage == "train" else {}
+        own |= {
+            key: float(value)
             for key, value in trainer.callback_metrics.items()
             if key == self.monitor
-            or (self._stage == "val" and re.match("val(id|idation)?[/_]", key))
+            or (self._stage == "val" and _VAL.match(key) and f"best/{key}" not in self._late)
         }
+        self.values = values | {f"best/{key}": value for key, value in own.items()}
 
     def _publish(self, trainer: Trainer, stage: str | None) -> None:
         """Log the training values, the others, or for None all.
@@ -170,7 +172,7 @@ class BestMetrics(Listener):
         values = {
             k: v
             for k, v in self.values.items()
-            if not stage or k.startswith(starts) == (stage == "train")
+            if not stage or (k.startswith(starts) or k in self._late) == (stage == "train")
         }
         step = max(lightning.logger_step(trainer) - (stage != "val"), 0)
         publisher.write(
@@ -198,14 +200,13 @@ def _results(trainer: Trainer, *stages: str) -> Iterator[tuple[Publisher, Result
                 yield monitor.publisher, each
 
 
-def _values(trainer: Trainer, stage: str, is_over: bool = True) -> dict[str, float]:
-    """This epoch's values; once the stage `is_over`, also the module's under the same keys."""
-    found: dict[str, Any] = {}
+def _values(trainer: Trainer, stage: str) -> dict[str, float]:
+    """This epoch's values. A loss stays, unless the module's own epoch value replaces it."""
+    found: dict[str, float] = {}
     for poster, each in _results(trainer, stage):
-        found |= poster.ours(trainer, each.headlines)
-        theirs = poster.theirs & each.headlines.keys() if is_over else ()
-        found |= {key: trainer.callback_metrics.get(key, math.nan) for key in theirs}
-    return {f"best/{key}": float(value) for key, value in found.items()}
+        found |= {k: v for k, v in each.headlines.items() if k.endswith("/loss")}
+        found |= poster.ours(trainer, each.headlines) | each.modules_own
+    return {f"best/{key}": value for key, value in found.items()}
 
 
 def is_improvement(trainer: Trainer, results: Sequence[Results]) -> bool:

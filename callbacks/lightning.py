@@ -180,7 +180,7 @@ def rows_in(batch: Any) -> int | None:
 
 
 def logged_by_module(trainer: Trainer) -> dict[str, float]:
-    """The epoch values that the module has logged in the evaluation that is ending."""
+    """The epoch values that the module has logged in the stage whose epoch is ending."""
     values = trainer._logger_connector.metrics["callback"]
     return {key: float(value) for key, value in values.items() if value.numel() == 1}
 

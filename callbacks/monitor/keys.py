@@ -138,7 +138,9 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
 
 
 def _by_class(value: Any, names: Sequence[str] | None) -> Any:
-    """A detector's result lists the `classes` that it met, and values for each in that order."""
+    """A value with its classes named. A detector's lists the `classes` that it has values for."""
+    if isinstance(value, list) and names and len(value) == len(names):
+        return dict(zip(names, value, strict=True)) if type(value[0]) is float else value
     if not (isinstance(value, Mapping) and isinstance(value.get("classes"), list | float)):
         return value
     numbers = [int(number) for number in naming.as_list(value["classes"])]

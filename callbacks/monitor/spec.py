@@ -76,7 +76,8 @@ def specs_of(
     units: Mapping[str, Units],
 ) -> dict[str, Spec]:
     """A spec for each stage."""
-    logits = {stage: AssumedLogits(stage, each.assuming) for stage, each in chosen.items()}
+    narrow: set[Name] = set()
+    logits = {stage: AssumedLogits(stage, each.assuming, narrow) for stage, each in chosen.items()}
     empty = {
         stage: Snapshot.empty(
             each.members,

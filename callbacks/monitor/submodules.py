@@ -1,5 +1,7 @@
 """Paths to what a submodule returned."""
 
+import copy
+import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -118,6 +120,13 @@ _UNSEEN = (
 def _kept(value: Any, marks: list[tuple[Tensor, Any]]) -> Any:
     if isinstance(value, Mapping):  # by head
         return {key: _kept(part, marks) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        parts = [_kept(part, marks) for part in value]
+        return getattr(value, "_make", type(value))(parts)
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, _kept(getattr(value, field.name), marks))
     if not isinstance(value, Tensor):
         return value
     if value.numel() * value.element_size() <= _COPIED_BYTES:
@@ -130,13 +139,15 @@ def _kept(value: Any, marks: list[tuple[Tensor, Any]]) -> Any:
 def _extremes(value: Tensor) -> Tensor:
     """What stands in for a version, in inference mode and compiled code. It copies nothing."""
     value = value.detach()
-    return torch.stack([value.amin(-1), value.amax(-1), value[..., value.shape[-1] // 2]])
+    marks = [value.amin(-1), value.amax(-1), value[..., value.shape[-1] // 2]]
+    # A compiled sum would round differently from the one that it is compared with.
+    return torch.stack(marks if torch.compiler.is_compiling() else [*marks, value.sum(-1)])
 
 
 def _differs(value: Tensor, mark: Any) -> Any:
     if isinstance(mark, int):
         return value._version != mark
-    return ((_extremes(value) != mark) & (mark == mark)).any()
+    return ((_extremes(value)[: len(mark)] != mark) & (mark == mark)).any()
 
 
 def _child(module: nn.Module, key: str) -> Any:

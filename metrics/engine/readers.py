@@ -24,13 +24,16 @@ from lightmeter.metrics.kernels.protocol import Array
 SUM_TOLERANCE = 0.02  # for rows of probabilities in half precision
 FAULTS = {
     "bad_weights": "sample weights are negative or not finite. Use weights of 0 or more.",
+    "bad_mask": "values of the mask are negative, as in one that is added to scores. A mask is "
+    "true where a cell counts: pass `mask == 0`.",
     "infinite_targets": "targets are infinite. Make them NaN to drop them, or use mask.",
     "bad_groups": "group ids are out of range. Number the groups from 0, with -1 for none.",
     "bad_probabilities": "scores lie outside [0, 1], but are read as probabilities. "
     "If they are logits, set from_logits=True.",
     "bad_binary_labels": "targets are neither 0 nor 1. Check that the order is (inputs, targets); "
-    "drop padding with mask_target or mask; for more classes, use a Categorical metric; for "
-    "smoothed or mixed labels between 0 and 1, set soft_targets=True.",
+    "for two other labels, pass `targets == 255`, say; drop padding with mask_target or mask; for "
+    "more classes, use a Categorical metric; for smoothed or mixed labels between 0 and 1, set "
+    "soft_targets=True.",
     "bad_rows": "rows of targets are neither one-hot nor soft labels, which are 0 or more and sum "
     'to 1. If several labels may hold at once, use a Binary metric or kind="multilabel". Drop '
     "unlabelled rows with a mask. If the inputs are predicted labels, pass them as integers.",
@@ -88,6 +91,8 @@ class Reader:
         cells = Cells(batch, layout, self.tasks or 1, self.groups or 1)
         if "mask" in batch.extras:
             cells.keep(cells.flags("mask"))
+            if arrays.is_floating(mask := cells.extra("mask")):
+                cells.tally("bad_mask", mask < 0)
         weight = None
         if "sample_weight" in batch.extras or self.column_weights:
             weight = self._weight(cells)

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities import CombinedLoader
 from pytest import approx
-from torch.utils.data import Sampler
+from torch.utils.data import DataLoader, Sampler, SubsetRandomSampler
 from torchmetrics.classification import MulticlassF1Score
 
 from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport, ThresholdTuner
@@ -60,6 +60,25 @@ def other_repeats_count_once(make, rank, ranks):
         Echo(), loader(mine, sampler=range(96 // ranks)), verbose=False
     )
     assert result == [staged("test", [column[:96] for column in VAL])]
+
+    def tested(data, **options):
+        return make(monitor(), **options).test(Echo(), data, verbose=False)
+
+    few = loader(mine, sampler=range(5))  # and so are these
+    assert tested(few, **own) == [staged("test", [column[: 5 * ranks] for column in VAL])]
+    uneven = loader(mine, sampler=range(96 // ranks) if rank else None)
+    assert tested(uneven, **own) == [staged("test", [column[:96] for column in VAL])]
+    torch.manual_seed(0)
+    shuffled = loader(VAL, sampler=SubsetRandomSampler(range(41)))
+    assert tested(shuffled) == [staged("test", [column[:41] for column in VAL])]
+    assert tested(loader(VAL, 1, sampler=Pads()), **own) == [staged("test", VAL)]
+    tiny = [column[:5] for column in VAL]
+    filled = [index % 5 for index in range(8 * rank, 8 * rank + 8)]
+    assert tested(loader(tiny, sampler=filled), **own) == [staged("test", tiny)]
+    ready = list(loader([column[:56] for column in VAL]))  # Its items are batches.
+    for sampler in (None, [index % 7 for index in range(rank, 7 + -7 % ranks, ranks)]):
+        found = tested(DataLoader(ready, None, sampler=sampler), **own if sampler else {})
+        assert found == [staged("test", [column[:56] for column in VAL])]
 
     class Paired(Echo):
         def step(self, batch, batch_idx):

@@ -88,3 +88,21 @@ def test_a_validation_key_without_validation_is_an_error():
 def test_wrong_set_ups(callbacks, message):
     with pytest.raises(ValueError, match=message):
         trainer(*callbacks).fit(Echo(), loader(DATA), loader(DATA))
+
+
+def test_values_that_the_module_logs_late_or_by_step_are_the_best_epochs():
+    class Late(Echo):
+        def training_step(self, batch, batch_idx):
+            outputs = self.step(batch, batch_idx)
+            self.log("train/loss", float(batch_idx))
+            self.log("train/own", self.current_epoch + 0.5, on_step=False, on_epoch=True)
+            return outputs
+
+        def on_train_epoch_end(self):
+            self.log("val/late", float(self.current_epoch))
+
+    run = trainer(monitor(), BestMetrics(), max_epochs=3)
+    run.fit(Late(scripted([3, 1, 2]).change), loader(DATA), loader(DATA))
+    assert run.logger.values("best/val/late") == [0, 1, 1]
+    assert run.logger.values("best/train/own") == [0.5, 1.5, 1.5]
+    assert run.logger.values("best/train/loss") == [3, 1, 1]

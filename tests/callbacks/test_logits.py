@@ -83,6 +83,27 @@ def test_what_a_linear_layer_gives_is_logits_whatever_its_range():
     assert run.logger.values("train/recall") == [1]
 
 
+@pytest.mark.parametrize("interval", [1.0, 2])
+def test_small_logits_of_a_linear_layer_are_trusted_in_validation_but_not_their_sigmoid(interval):
+    def fit(before, after):
+        def change(z):
+            z = torch.nn.functional.linear(before(z)[:, None], model.weight.view(1, 1) + 1)
+            return z if model.training else after(z)
+
+        model = returning(change)
+        (run := trainer(assuming(), val_check_interval=interval)).fit(model, *[loader(DATA)] * 2)
+        return run.logger.values("val/recall")[-1]
+
+    assert fit(torch.sigmoid, torch.clone) == 1
+    with pytest.raises(ValueError, match="in 'val'"):
+        fit(torch.clone, torch.sigmoid)
+
+
+def test_probabilities_that_rounding_takes_past_one_are_still_probabilities():
+    with pytest.raises(ValueError, match="assumed to be logits"):
+        trainer(assuming()).test(returning(lambda z: (z > 0) * 1.0000001), loader(DATA))
+
+
 def test_junk_in_masked_cells_hides_nothing():
     def padded(model, outputs, batch, _):
         kept = batch[1] != 1

@@ -255,3 +255,11 @@ def test_validating_by_the_clock():
 def test_a_shift_backwards_is_refused(shift):
     with pytest.raises(ValueError, match="counts ahead"):
         monitor(shift=shift)
+
+
+def test_a_torchmetrics_value_for_each_class_gets_their_names():
+    watch = MetricMonitor(
+        {"f1": torchmetrics.F1Score("multiclass", num_classes=3, average=None)}, classes="a, b, c"
+    )
+    (result,) = trainer(watch).test(Echo(), loader(DATA))
+    assert sum(result[f"test/f1/{name}"] for name in "abc") / 3 == approx(RIGHT["f1"])

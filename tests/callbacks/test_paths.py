@@ -137,6 +137,26 @@ def test_an_output_that_is_changed_in_place_is_right_or_refused(call, width):
             mae(lambda x: x.add_(16))
 
 
+def test_a_change_to_a_few_middling_values_of_a_large_output_is_noticed():
+    def change(x):
+        x[:, 7] = 0.5
+        return x
+
+    run = trainer(MetricMonitor("mae", preds="module.net", targets="batch.0"))
+    with pytest.raises(ValueError, match="in place"):
+        run.test(Changes(change), loader([torch.rand(16, 100_000)]))
+
+
+@pytest.mark.parametrize(
+    "kind", [collections.namedtuple("Heads", "a"), dataclasses.make_dataclass("Heads", ["a"])]
+)
+def test_heads_in_a_record_are_kept_from_changes_too(kind):
+    model = Changes(lambda heads: heads.a.add_(16))
+    model.net.forward = lambda x: kind(x.clone())
+    watch = MetricMonitor(heads={"a": "mae"}, preds="module.net", targets={"a": "batch.0"})
+    assert trainer(watch).test(model, loader([torch.rand(16, 4)]))[0]["test/a/mae"] == 0
+
+
 @pytest.mark.parametrize(
     "hook", ["on_train_epoch_end", "on_train_batch_end", "on_before_zero_grad"]
 )

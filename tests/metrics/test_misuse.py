@@ -76,6 +76,7 @@ def test_a_mask_of_rows_keeps_a_functions_other_axes():
         torchmetrics.CosineSimilarity(),
         torch.nn.KLDivLoss(reduction="batchmean"),
         torch.nn.MultiLabelSoftMarginLoss(),
+        torch.nn.BCEWithLogitsLoss(pos_weight=torch.ones(4)),
         torchmetrics.classification.BinaryAccuracy(multidim_average="samplewise"),
     ],
 )
@@ -96,6 +97,66 @@ def test_a_mask_of_cells_is_refused_where_flattening_may_matter(member):
 def test_a_mask_of_cells_flattens_for_losses_that_pool_them(member):
     got = MetricStack(it=member)(IMAGES, IMAGES * 0, mask=IMAGES < 3).it
     assert got == (3 if isinstance(member, functools.partial) else 1)
+
+
+def streamed(member, size, *columns, **keywords):
+    running = Running(member)
+    for start in range(0, len(columns[0]), size):
+        part = slice(start, start + size)
+        running.update(*(c[part] for c in columns), **{k: v[part] for k, v in keywords.items()})
+    return running.average
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5])
+def test_a_function_with_its_own_mask_or_weights_counts_for_the_rows_that_it_used(backend, size):
+    x, mask = torch.tensor([1.0, 9.0, 9.0, 9.0, 4.0]), torch.tensor([1, 0, 0, 0, 1])
+    weight = torch.tensor([2.0, 0.0, 0.0, 1.0, 1.0])
+
+    def weighted(inputs, targets, sample_weight, mask=1):
+        return (inputs * sample_weight * mask).sum() / (sample_weight * mask).sum()
+
+    for masked in (lambda x, y, mask: x[mask.bool()].mean(), lambda x, y, mask: x * mask):
+        assert streamed(masked, size, x, x, mask=mask) == approx(2.5)
+    assert streamed(weighted, size, x, x, sample_weight=weight) == approx(15 / 4)
+    assert streamed(weighted, size, x, x, sample_weight=weight, mask=mask) == approx(2)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize(
+    "member",
+    [torch.nn.L1Loss(reduction="sum"), functools.partial(functional.l1_loss, reduction="sum")],
+)
+def test_a_summed_loss_is_per_row_with_or_without_a_mask_of_cells(backend, member, size):
+    assert streamed(member, size, IMAGES, IMAGES * 0) == approx(IMAGES.sum() / 4)
+    mask = (IMAGES % 2 == 0) & (IMAGES < 48)
+    assert streamed(member, size, IMAGES, IMAGES * 0, mask=mask) == approx(IMAGES[mask].sum() / 3)
+
+
+def test_a_mask_for_torchs_cross_entropy_finds_the_classes():
+    logits, labels = IMAGES[:, :3].sin(), IMAGES[:, 0].long() % 3
+    want = functional.cross_entropy(logits, labels.where(mask := labels > 0, -100))
+    for scores in (logits, logits.movedim(1, -1)):
+        got = streamed(torch.nn.CrossEntropyLoss(), 3, scores, labels, mask=mask)
+        assert got == approx(want.item())
+    with pytest.raises(ValueError, match="classes second or last"):
+        streamed(torch.nn.CrossEntropyLoss(), 3, IMAGES, labels, mask=mask)
+
+
+def test_a_function_that_takes_the_truth_first_is_given_it_first():
+    guesses, labels = torch.tensor([1, 1, 1, 0]), torch.tensor([1, 0, 0, 0])
+    assert streamed(sk.recall_score, 4, guesses, labels) == 1
+
+
+def test_a_mask_of_rows_drops_texts():
+    said, meant = ["a b", "x", "c d"], ["a b", "y", "c e"]
+    assert streamed(torchmetrics.text.WordErrorRate(), 2, said, meant, mask=[1, 0, 1]) == 0.25
+
+
+def test_a_mask_that_is_added_to_scores_is_refused_and_the_cure_works(backend):
+    x, mask = torch.tensor([1.0, 5.0]), torch.tensor([0, -1e9])
+    with pytest.raises(ValueError, match="pass `mask == 0`"):
+        streamed(m.MAE(), 2, x, x * 0, mask=mask)
+    assert streamed(m.MAE(), 2, x, x * 0, mask=mask == 0) == 1
 
 
 @pytest.mark.parametrize(
