@@ -17,7 +17,8 @@ test: $(VENV)/.dev
 QUICK ?= tests/stored tests/metrics/cost tests/metrics/test_classification.py \
 	tests/metrics/test_ranking.py tests/metrics/test_running.py tests/callbacks/report \
 	tests/callbacks/test_monitor.py tests/callbacks/test_restarts.py tests/app/test_adoption.py \
-	tests/loggers/test_mlflow_logger.py tests/accelerator/test_callbacks.py
+	tests/loggers/test_mlflow_logger.py tests/accelerator/test_callbacks.py \
+	tests/app/test_recipes.py
 test-oldest: $(OLDEST)/.dev
 	$(OLDEST)/bin/pytest -q --disable-warnings -n 2 --dist loadfile $(QUICK)
 	cd "$$(mktemp -d)" && $(abspath $(OLDEST))/bin/lightmeter train experiment=digits \
@@ -35,10 +36,10 @@ bench: $(VENV)/.bench
 gpu-check:
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m benchmarks.gpu_check
 
-# conda-forge has small CPU builds of old torch releases.
+# conda-forge has small CPU builds of old torch releases, and the torchvision that mAP needs.
 $(OLDEST)/.dev: pyproject.toml constraints-oldest.txt
 	micromamba create --quiet --yes --prefix $(abspath $(OLDEST)) --channel conda-forge \
-		python=3.10 pytorch-cpu=$(shell sed -n 's/^torch==//p' constraints-oldest.txt) pip
+		python=3.10 pytorch-cpu=$(shell sed -n 's/^torch==//p' constraints-oldest.txt) torchvision pip
 	$(OLDEST)/bin/pip install --quiet -c constraints-oldest.txt -e '.[dev]'
 	touch $@
 

@@ -29,6 +29,7 @@ from lightmeter.callbacks import MetricMonitor
 ROUNDS = 60
 WARM_STEPS = 5  # untimed, at the start of each turn
 HEADS = {"digit": Problem("multiclass", FOUR, 10), "odd": Problem("binary", FOUR)}
+TERMS = [f"term{number}" for number in range(8)]
 
 
 class Turn(NamedTuple):
@@ -51,6 +52,7 @@ class TwoHeads(LightningModule):
         self.measure, self.steps = measure, steps
         self.go, self.turns = threading.Semaphore(0), queue.SimpleQueue()
         self.began = self.reference = 0.0
+        self.register_buffer("term", torch.rand(()))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         position = batch_idx % (WARM_STEPS + self.steps)
@@ -110,6 +112,16 @@ def as_usual(model: Any, loss: Any, preds: Any, targets: Any) -> Any:
     return loss
 
 
+def with_terms(model: Any, loss: Any, preds: Any, targets: Any) -> Any:
+    return {"loss": loss, "preds": preds, "targets": targets, **dict.fromkeys(TERMS, model.term)}
+
+
+def logged_terms(model: Any, loss: Any, preds: Any, targets: Any) -> Any:
+    for name in TERMS:
+        model.log(name, model.term, on_step=True, on_epoch=True, batch_size=64)
+    return loss
+
+
 def trackers(folder: str, ours: bool) -> list[Any]:
     """MLflow on SQLite and TensorBoard; where those are not installed, CSV for both sides."""
     if not all(importlib.util.find_spec(name) for name in ("mlflow", "tensorboard", "hydra")):
@@ -127,7 +139,7 @@ def trackers(folder: str, ours: bool) -> list[Any]:
 def fit(model: TwoHeads, every: int, folder: str) -> None:
     """Train for all of the model's turns, logging at `every`th step."""
     device, measure, callbacks = harness.DEVICE, model.measure, []
-    if measure is returned:
+    if is_ours := measure in (returned, with_terms):
         callbacks = [MetricMonitor(heads={head: problem.ours() for head, problem in HEADS.items()})]
     elif measure is not bare:
         model.collections = nn.ModuleDict({h: p.torchmetrics(device) for h, p in HEADS.items()})
@@ -142,7 +154,7 @@ def fit(model: TwoHeads, every: int, folder: str) -> None:
         devices=1,
         max_epochs=1,
         log_every_n_steps=every,
-        logger=measure is not bare and trackers(folder, measure is returned),
+        logger=measure is not bare and trackers(folder, is_ours),
         callbacks=callbacks,
         enable_checkpointing=False,
         enable_progress_bar=False,
@@ -184,6 +196,8 @@ def comparisons() -> Iterator[Comparison]:
         "ours, every step": (returned, 1, 20),
         "tuned, every step": (hand_tuned, 1, 5),
         "usual": (as_usual, 50, 50),
+        "terms": (with_terms, 50, 50),
+        "logged terms": (logged_terms, 50, 50),
     }
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # The model gains nothing from more, and the sender needs a core.
@@ -191,8 +205,8 @@ def comparisons() -> Iterator[Comparison]:
     torch.set_num_threads(threads)
     unit = statistics.median(each["bare"].reference / each["bare"].steps for each in rounds)
 
-    def added(name: str) -> float:
-        pairs = ((each[name], each["bare"]) for each in rounds)
+    def added(name: str, to: str = "bare") -> float:
+        pairs = ((each[name], each[to]) for each in rounds)
         return unit * statistics.median(
             own.seconds / own.reference - plain.seconds / plain.reference for own, plain in pairs
         )
@@ -203,3 +217,5 @@ def comparisons() -> Iterator[Comparison]:
         ("a step: hand-tuned, logging every step", "ours, every step", "tuned, every step", 25),
     ]:
         yield Comparison(workload, added(ours), added(peer), "torchmetrics", target)
+    terms = added("terms", to="ours"), added("logged terms")
+    yield Comparison("eight terms, on step and epoch", *terms, "self.log", 20)

@@ -25,12 +25,12 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def run_yaml(text):
     content = yaml.safe_load(text)
     Path("example.yaml").write_text(text)
-    if "trainer" in content:
+    if "trainer" in content and "defaults" not in content:
         cli = LightningCLI(WithData, args=["fit", "-c", "example.yaml", "--trainer.max_epochs=1"])
         assert "val/f1" in cli.trainer.callback_metrics
     elif "defaults" in content:
         with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
-            assert instantiate(compose("example")).callbacks.metrics.known.names
+            assert instantiate(compose("example").callbacks).metrics.known.names
     else:
         assert callable(instantiate(OmegaConf.create(text)))
 
@@ -51,7 +51,8 @@ def test_examples_run_and_links_lead_somewhere(page, monkeypatch):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     runners = {"python": lambda code: exec(code, namespace), "yaml": run_yaml, "sh": run_shell}
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        runners[language](code)
+        if "torchmetrics.detection" not in code:  # test_recipes.py runs it, given torchvision.
+            runners[language](code)
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists()

@@ -36,14 +36,15 @@ if TYPE_CHECKING:
 class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     """Logs to MLflow without ever waiting for it during training.
 
-    Takes the arguments of Lightning's `MLFlowLogger`, and three more.
+    Takes the arguments of Lightning's `MLFlowLogger`, and four more.
 
     Args:
         experiment_name: By default `MLFLOW_EXPERIMENT_NAME`, else "lightning_logs".
-        tracking_uri: By default `MLFLOW_TRACKING_URI`, else `mlflow.db` where the command started.
+        tracking_uri: By default `MLFLOW_TRACKING_URI`, else `mlflow.db` in `store_dir`.
         save_dir: A local folder for the journal and, by default, the checkpoints.
         run_id: A run to add to. By default `MLFLOW_RUN_ID`, for the first logger that uses it.
         synchronous: Wait for the store after each call.
+        store_dir: The folder of the default store, from where the command was started.
         offline: Only write the journal, for `lightmeter sync` to send.
         resume: Whether a checkpoint's run is continued.
         timeout: Seconds that the end of a stage waits for a store that takes no data.
@@ -63,6 +64,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         synchronous: bool | None = None,
         *,
         checkpoint_path_prefix: str = "",
+        store_dir: str | Path = ".",
         offline: bool = False,
         resume: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
@@ -78,7 +80,9 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
             raise ValueError("experiment_name is empty. Give a name, or leave the option out.")
         # Lightning's own constructor would load MLflow, and open the store.
         start_dir = Path(HydraConfig.get().runtime.cwd if HydraConfig.initialized() else Path.cwd())
-        self._tracking_uri = uris.resolve(tracking_uri and str(tracking_uri), start_dir)
+        self._tracking_uri = uris.resolve(
+            tracking_uri and str(tracking_uri), start_dir, store_dir or "."
+        )
         if experiment_name is None:
             experiment_name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lightning_logs"
         self._experiment_name = storable(str(experiment_name))

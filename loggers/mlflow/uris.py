@@ -11,9 +11,10 @@ _SQLITE = "sqlite:///"
 _USER = re.compile(r"(?<=://)([^/:@]*)(?::(?!\d+/)(.*))?@")
 
 
-def resolve(uri: str | None, start_dir: Path) -> str:
+def resolve(uri: str | None, start_dir: Path, store_dir: str | Path = ".") -> str:
     """The store to use, with a relative path fixed so that every process means the same file."""
-    uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+    if not (uri := uri or os.environ.get("MLFLOW_TRACKING_URI")):
+        uri, start_dir = f"{_SQLITE}mlflow.db", start_dir / os.path.expanduser(store_dir)
     if uri.startswith(_SQLITE):
         path, mark, options = uri.removeprefix(_SQLITE).partition("?")
         if path in ("", ":memory:"):

@@ -43,6 +43,8 @@ def heads(model, outputs, batch, batch_idx):
         "targets": {"class": labels, "is_two": is_two, "money": is_two, "real": labels.float()},
         "sample_weight": {"is_two": functional.softplus(logits[:, 0].float())},
         "groups": labels % 2,
+        "term": real.mean(),
+        "on_the_host": float(batch_idx),
         "batch_size": (labels >= 0).sum(),
     }
 

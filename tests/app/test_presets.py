@@ -117,3 +117,11 @@ def test_the_multitask_example_learns_in_original_units(config, capsys):
 
 def test_the_screening_example_saves_money(config):
     assert train(config("experiment=screening", *QUIET)) > 0.5
+
+
+def test_the_vae_example_logs_its_terms(config, capsys):
+    best_loss = train(config("experiment=vae", "trainer.max_epochs=2", *QUIET))
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    val = {row[0]: float(row[2]) for row in table if row[:1] in (["recon"], ["kl"])}
+    assert best_loss == approx(val["recon"] + 0.25 * val["kl"], abs=1e-3)
+    assert best_loss < 30

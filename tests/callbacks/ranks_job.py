@@ -90,6 +90,18 @@ def other_repeats_count_once(make, rank, ranks):
     assert result == [staged("test", list(map(torch.cat, zip(short, TRAIN, strict=True))))]
 
 
+def terms_that_only_some_ranks_have(make, rank, ranks):
+    def step(model, outputs, batch, batch_idx):
+        terms = {"loss": outputs["loss"], "kl": batch[0].mean()}
+        return terms | ({"rare": batch[0].mean()} if rank == 1 else {})
+
+    run = make(MetricMonitor(), accumulate_grad_batches=2, log_every_n_steps=1)
+    run.fit(Echo(step), Resumable(TRAIN, 12, rank, ranks), loader(VAL))
+    want = {"train/kl": TRAIN[0], "val/kl": VAL[0], "train/kl_step": TRAIN[0][-24:]}
+    for key, values in (want | {"train/rare": TRAIN[0][1::ranks]}).items():
+        assert run.callback_metrics[key] == approx(values.mean().item())
+
+
 def flattened_tokens(make):
     logits, labels = VAL[0][:100].reshape(25, 4, 3), VAL[1][:100].reshape(25, 4)
 
@@ -224,6 +236,7 @@ def main(strategy, devices, nodes, device="cpu"):
     values = each_row_counts_once(make)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     other_repeats_count_once(make, rank, ranks)
+    terms_that_only_some_ranks_have(make, rank, ranks)
     flattened_tokens(make)
     values |= uneven_shards_and_missing_heads(make, rank)
     traffic_is_bounded(make)

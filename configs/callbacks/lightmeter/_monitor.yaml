@@ -1,5 +1,9 @@
 # @package callbacks
 # What all presets share. Every option is listed, so that an override needs no `+`.
+defaults:
+  - /callbacks/lightmeter/_unused@_global_.hydra.callbacks
+  - _self_
+
 metrics:
   _target_: lightmeter.callbacks.MetricMonitor
   kind: ???

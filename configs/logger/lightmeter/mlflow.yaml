@@ -3,8 +3,9 @@ mlflow:
   _target_: lightmeter.loggers.MLflowLogger
   experiment_name: ${oc.select:experiment_name,null} # else MLFLOW_EXPERIMENT_NAME, else lightning_logs
   run_name: null
-  tracking_uri: null # MLFLOW_TRACKING_URI, else mlflow.db where the command was started
-  save_dir: logs/mlflow
+  tracking_uri: null # MLFLOW_TRACKING_URI, else mlflow.db in store_dir
+  store_dir: ${oc.select:paths.log_dir,.}
+  save_dir: ${oc.select:paths.log_dir,logs}/mlflow
   tags: null
   log_model: false
   offline: false
