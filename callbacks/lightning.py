@@ -245,12 +245,8 @@ class AfterHook:
             waiting[0]._remove()
 
 
-class _Patch(NamedTuple):
-    around: Callable[..., Any]
-    method: Callable[..., Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.around(self.method, *args, **kwargs)
+class _Patch(functools.partial[Any]):
+    """A function, whose last argument so far is the method that it stands in for."""
 
 
 def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -263,7 +259,7 @@ def unwrap(owner: Strategy) -> None:
     for name, method in list(vars(owner).items()):
         if isinstance(method, _Patch):
             while isinstance(method, _Patch):
-                method = method.method
+                method = method.args[-1]
             del vars(owner)[name]
             if getattr(owner, name, None) != method:  # someone else's patch
                 vars(owner)[name] = method

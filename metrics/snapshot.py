@@ -4,7 +4,6 @@ Direct calls, windows, epochs, ranks, checkpoints, intervals and reports all exc
 changes, so whoever holds one can swap it for the next in one step, and be saved at any moment.
 """
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -119,8 +118,9 @@ class Snapshot(NamedTuple):
         self, values: Mapping[str, Any], weight: Any, hidden: Collection[str], batch: Sequence[Any]
     ) -> "Snapshot":
         """With numbers for `weight` rows; but not a NaN, if its `batch` is all masked."""
-        has_cells = functools.partial(self.plan.has_cells, *batch) if batch else lambda: True
-        return Snapshot(*self[:-1], self.means.updated(values, weight, has_cells, hidden))
+        plan, states, device, backlogs, classes, means = self
+        means = means.updated(values, weight, lambda: not batch or plan.has_cells(*batch), hidden)
+        return tuple.__new__(Snapshot, (plan, states, device, backlogs, classes, means))
 
     def of_batch(
         self,

@@ -38,14 +38,14 @@ class KnownKeys:
         }
         self._terms: dict[str, dict[str, str]] = {stage: {} for stage in members}
 
-    def of_terms(self, stage: str, terms: Iterable[str]) -> list[str]:
+    def of_terms(self, stage: str, terms: Iterable[str]) -> Mapping[str, str]:
         """The names that terms are logged under. One that is named like a metric makes way."""
         known = self._terms[stage]
-        for term in (term for term in terms if term not in known and term != "loss"):
+        for term in {*terms}.difference(known, ["loss"]):
             stem = headline_of(term).removesuffix("_step")
             is_taken = stem in self._taken or stem.rpartition("/")[0] in self._with_parts
             known[term] = f"terms/{term}" if is_taken else term
-        return [known.get(term, term) for term in terms]
+        return known
 
     def suggestion(self, key: str) -> str:
         """A sentence that offers the keys nearest to this one."""

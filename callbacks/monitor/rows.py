@@ -11,33 +11,42 @@ from lightmeter.callbacks.monitor.paths import describe
 from lightmeter.metrics.maths import as_tensor
 
 
-def rows_of(targets: Any, is_scored: bool) -> int | None:
+def rows_of(targets: Any) -> int | None:
     """How many rows some targets have; of a mapping, the most that any has. None if unknown."""
     if (shape := getattr(targets, "shape", None)) is not None:
         return int(shape[0]) if shape else 1
-    if isinstance(targets, dict | Mapping):
-        counts = [rows_of(own, is_scored) for own in targets.values()]
-        return max([count for count in counts if count is not None], default=None)
-    if not isinstance(targets, list | tuple):
-        return None
+    if isinstance(targets, Mapping):
+        return max([n for n in map(rows_of, targets.values()) if n is not None], default=None)
     # Tensors that no metric reads as rows may be a row's parts, such as mixup's two labels.
-    return None if not is_scored and Tensor in map(type, targets) else len(targets)
+    is_rows = isinstance(targets, list | tuple) and Tensor not in map(type, targets)
+    return len(targets) if is_rows else None
 
 
-class RowAxis:
-    """Puts back the first axis, which `squeeze()` takes from a last batch of one row."""
+class Rows:
+    """Counts a head's rows, and puts back the axis that `squeeze()` takes from a single one."""
 
     def __init__(self) -> None:
-        self._axes: dict[str | None, int] = {}  # of earlier batches, by head
+        self._shapes: tuple[Any, Any] = None, None  # of the latest predictions and targets
+        self._count = 0
 
-    def restored(self, value: Any, batch: Any, head: str | None = None) -> Any:
-        """The value with as many axes as it had before, if that is all that changed."""
-        axes = getattr(value, "ndim", None)
-        if axes is not None and axes != (before := self._axes.get(head)):
-            if before == axes + 1 and value.shape[:1] != (1,) and rows_in(batch) == 1:
-                return value[None]
-            self._axes[head] = axes
-        return value
+    def of(self, preds: Any, targets: Any, batch: Any) -> tuple[Any, Any, int]:
+        """The two, with the axes that they had in earlier batches; and how many rows they have."""
+        shapes = getattr(preds, "shape", None), getattr(targets, "shape", None)
+        if shapes == self._shapes and shapes[1]:
+            return preds, targets, self._count
+        if preds is None or targets is None:
+            return preds, targets, rows_of(targets) or 0
+        preds, targets = map(_restored, (preds, targets), self._shapes, (batch, batch))
+        self._shapes = getattr(preds, "shape", None), getattr(targets, "shape", None)
+        self._count = len(targets) if isinstance(targets, list | tuple) else rows_of(targets) or 0
+        return preds, targets, self._count
+
+
+def _restored(value: Any, before: Any, batch: Any) -> Any:
+    shape = getattr(value, "shape", None)
+    has_lost_one = shape is not None and before is not None and len(before) == len(shape) + 1
+    is_squeezed = has_lost_one and value.shape[:1] != (1,) and rows_in(batch) == 1
+    return value[None] if is_squeezed else value
 
 
 def shifted(targets: Any, extras: dict[str, Any], by: int) -> tuple[Any, dict[str, Any]]:

@@ -62,7 +62,8 @@ class Spec:
     def means(self, snapshot: Snapshot) -> dict[str, float]:
         """The loss and the terms, by the names that they are logged under."""
         values = snapshot.means.values()
-        return dict(zip(self.known.of_terms(self.stage, values), values.values(), strict=True))
+        names = self.known.of_terms(self.stage, values)
+        return {names.get(term, term): value for term, value in values.items()}
 
 
 def specs_of(

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
-from operator import getitem
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from lightmeter import naming
 from lightmeter.callbacks.lightning import rows_in
 from lightmeter.callbacks.monitor.paths import FunctionPath, NotFound, Path, describe
-from lightmeter.callbacks.monitor.rows import RowAxis, rows_of
+from lightmeter.callbacks.monitor.rows import Rows, rows_of
 from lightmeter.callbacks.monitor.submodules import SubmodulePath
 from lightmeter.callbacks.monitor.terms import Terms, flattened, is_number
 from lightmeter.metrics import Snapshot
@@ -23,6 +22,7 @@ from lightmeter.metrics import Snapshot
 HOOKS = {"train": "training_step", "val": "validation_step", "test": "test_step"}
 _SCORED, _RESERVED = ("preds", "targets"), {"preds", "targets", "loss", "batch_size"}
 _LOSSES = Tensor | Real | None
+_MAPPINGS = dict, Mapping  # The first is quick to test for.
 
 
 @dataclass(slots=True)
@@ -98,7 +98,7 @@ class Paths:
         needed = _SCORED if heads is not None else self._unscored if is_strict else ()
         self._needs_outputs = any(path.root == "outputs" for path in self._each(*needed))
         self._routes: dict[Any, _Route] = {}
-        self._found_terms, self._preds, self._targets = Terms(), RowAxis(), RowAxis()
+        self._found_terms, self._rows = Terms(), {head: Rows() for head in heads or [""]}
 
     def _each(self, *names: str) -> Iterator[Path]:
         for path in map(self._paths.__getitem__, names):
@@ -106,12 +106,12 @@ class Paths:
 
     def read(self, outputs: Any, batch: Any, module: nn.Module) -> Step | None:
         """The step's values; None if it was skipped. Else a `ValueError` says what it lacks."""
-        keys = tuple(outputs) if isinstance(outputs, dict | Mapping) else type(outputs)
+        keys = tuple(outputs) if isinstance(outputs, _MAPPINGS) else type(outputs)
         if (is_empty := outputs is None or not keys) and self._needs_outputs:
             return None
         route = self._routes.get(keys) or self._learn(keys, outputs, batch, module)
         found: dict[str, Any] = {}
-        if isinstance(outputs, Tensor) and not outputs.ndim:
+        if keys is type(outputs) and isinstance(outputs, Tensor) and not outputs.ndim:
             found["loss"] = outputs
         for name, key in route.returned:
             found[name] = outputs[key]
@@ -126,11 +126,12 @@ class Paths:
                     raise ValueError(message) from error.__cause__
         preds, targets = found.pop("preds", None), found.pop("targets", None)
         if route.is_scored:
-            preds = self._scored("preds", preds, self._preds, batch)
-            targets = self._scored("targets", targets, self._targets, batch)
+            preds, targets, rows = self._scored(preds, targets, batch)
+        else:
+            rows = rows_of(targets) or 0
         loss, weight = found.pop("loss", None), found.pop("batch_size", None)
-        if weight is None and (weight := rows_of(targets, route.is_scored)) is None:
-            weight = 1 if (rows := rows_in(batch)) is None else rows
+        if weight is None and not (weight := rows):
+            weight = 1 if (counted := rows_in(batch)) is None else counted
         step = Step(preds, targets, found, {} if loss is None else {"loss": loss}, weight)
         if route.others:
             self._found_terms.among(outputs, route.others, step)
@@ -192,17 +193,25 @@ class Paths:
                 return False
         return True
 
-    def _scored(self, name: str, values: Any, axis: RowAxis, batch: Any) -> Any:
+    def _scored(self, preds: Any, targets: Any, batch: Any) -> tuple[Any, Any, int]:
+        """Those of the heads that have metrics, and the most rows that any has."""
         if not self._heads:
-            return axis.restored(values, batch)
-        get: Any = getitem if isinstance(values, dict | Mapping) else getattr
-        try:
-            return {head: axis.restored(get(values, head), batch, head) for head in self._heads}
-        except (KeyError, AttributeError):
-            raise ValueError(
-                f"{name} must have the heads {list(self._heads)}, but is {describe(values)}. "
-                f"{self._advice()} A head with nothing in a batch may be None."
-            ) from None
+            return self._rows[""].of(preds, targets, batch)
+        own_preds, own_targets, most = {}, {}, 0
+        for head, rows in self._rows.items():
+            name, values = "preds", preds
+            try:
+                x = preds[head] if isinstance(preds, _MAPPINGS) else getattr(preds, head)
+                name, values = "targets", targets
+                y = targets[head] if isinstance(targets, _MAPPINGS) else getattr(targets, head)
+            except (KeyError, AttributeError):
+                raise ValueError(
+                    f"{name} must have the heads {[*self._rows]}, but is {describe(values)}. "
+                    f"{self._advice()} A head with nothing in a batch may be None."
+                ) from None
+            own_preds[head], own_targets[head], count = rows.of(x, y, batch)
+            most = count if count > most else most
+        return own_preds, own_targets, most
 
     def _take_terms(self, step: Step) -> None:
         """Move the terms that have a path from among the step's keywords."""
