@@ -23,6 +23,11 @@ from tests.loggers.support import curve, runs_in
 X, Y = rows(45)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def recipe(title):
     text = (commands.ROOT / "docs/recipes.md").read_text("utf-8")
     return re.search(rf"^## {title}\n.*?^```\w+\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1]
@@ -135,7 +140,6 @@ def test_a_detector():
     from torchvision.models.detection import FasterRCNN
     from torchvision.models.detection.rpn import AnchorGenerator
 
-    torch.manual_seed(0)
     corners = torch.rand(7, 2, 2) * 8
     boxes = torch.cat([corners, corners + 16], 2)
     data = [(torch.rand(3, 32, 32), {"boxes": b, "labels": torch.tensor([1, 2])}) for b in boxes]
@@ -221,8 +225,8 @@ def test_chemprops_mpnn_with_missing_labels_and_scaled_targets():
             (f"{stage}/r2", sk.r2_score),
         ):
             want = [score(*pair) for pair in known]
-            assert run.logger.values(key) == approx([np.mean(want)], rel=1e-4)
-            assert run.logger.values(f"{key}_by_task/weight") == approx(want[1:], rel=1e-4)
+            assert run.logger.values(key) == approx([np.mean(want)], 1e-5, 1e-5)
+            assert run.logger.values(f"{key}_by_task/weight") == approx(want[1:], 1e-5, 1e-5)
 
 
 TEMPLATE = {

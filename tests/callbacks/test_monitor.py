@@ -262,7 +262,7 @@ def test_bad_input_in_the_sanity_check_raises():
         (MetricMonitor(heads={"a": "mse"}), lambda o: o, r"heads \['a'\], but is a tensor"),
         (
             MetricMonitor(heads={"a": "mse", "b": "mse"}),
-            lambda o: o | {"preds": {"a": 1}},
+            lambda o: o | {"preds": {"a": None}, "targets": {"a": None, "b": None}},
             r"heads \['a', 'b'\], but is a mapping of \['a'\]",
         ),
     ],
