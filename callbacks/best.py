@@ -21,7 +21,6 @@ from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics import Direction
 
 STATE_VERSION = 1
-_VAL = re.compile("val(id|idation)?[/_]")
 
 
 class BestMetrics(Listener):
@@ -119,9 +118,13 @@ class BestMetrics(Listener):
                     self.values = self.values | _values(trainer, "train") | late
                 self._publish(trainer, "train")
             may_come = trainer.enable_validation and not self._has_validated
-            if self.monitor not in trainer.callback_metrics and not may_come:
+            is_missing = self.monitor not in trainer.callback_metrics and not may_come
+            if trainer.strategy.reduce_boolean_decision(is_missing):  # One rank may log it alone.
                 hint = naming.suggestion(self.monitor, trainer.callback_metrics)
-                raise ValueError(f"BestMetrics finds no value of {self.monitor!r}. {hint}")
+                raise ValueError(
+                    f"BestMetrics finds no value of {self.monitor!r}. {hint} If it comes only in "
+                    "later epochs, return or log NaN for it until then."
+                )
 
         AfterHook(pl_module, "on_train_epoch_end", judge)
 
@@ -154,12 +157,7 @@ class BestMetrics(Listener):
         values = dict.fromkeys(self.values, math.nan) | {"best/epoch": float(trainer.current_epoch)}
         values |= _values(trainer, "train") | _values(trainer, "val")
         own = lightning.logged_by_module(trainer) if self._stage == "train" else {}
-        own |= {
-            key: float(value)
-            for key, value in trainer.callback_metrics.items()
-            if key == self.monitor
-            or (self._stage == "val" and _VAL.match(key) and f"best/{key}" not in self._late)
-        }
+        own[self.monitor] = float(trainer.callback_metrics[self.monitor])
         self.values = values | {f"best/{key}": value for key, value in own.items()}
 
     def _publish(self, trainer: Trainer, stage: str | None) -> None:

@@ -14,7 +14,7 @@ from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.snapshot import Member, Snapshot
 from lightmeter.metrics.statistics import State, Statistic
-from lightmeter.metrics.statistics.foreign import BatchMean
+from lightmeter.metrics.statistics.functions import BatchMean
 
 
 class Direction(enum.Enum):

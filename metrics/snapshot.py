@@ -119,7 +119,7 @@ class Snapshot(NamedTuple):
     ) -> "Snapshot":
         """With numbers for `weight` rows; but not a NaN, if its `batch` is all masked."""
         plan, states, device, backlogs, classes, means = self
-        means = means.updated(values, weight, lambda: not batch or plan.has_cells(*batch), hidden)
+        means = means.updated(values, weight, lambda: plan.has_cells(*batch), hidden)
         return tuple.__new__(Snapshot, (plan, states, device, backlogs, classes, means))
 
     def of_batch(

@@ -9,7 +9,7 @@ from lightmeter.metrics.metric import Direction, Measure, Metric
 from lightmeter.metrics.registry import MetricRegistry
 from lightmeter.metrics.snapshot import Member
 from lightmeter.metrics.statistics import Statistic
-from lightmeter.metrics.statistics.foreign import BatchMean
+from lightmeter.metrics.statistics.functions import BatchMean
 from lightmeter.metrics.statistics.torchmetrics import TorchMetricState
 
 

@@ -25,7 +25,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def run_yaml(text):
     content = yaml.safe_load(text)
     Path("example.yaml").write_text(text)
-    if "trainer" in content and "defaults" not in content:
+    if "trainer" in content:
         cli = LightningCLI(WithData, args=["fit", "-c", "example.yaml", "--trainer.max_epochs=1"])
         assert "val/f1" in cli.trainer.callback_metrics
     elif "defaults" in content:

@@ -13,7 +13,7 @@ STAGES = ("train", "val", "test")
 _HOW_TO_READ = {
     *("from_logits", "mask_target", "class_dim", "soft_targets", "tasks", "task_weights", "matrix")
 }
-_BY_STAGE = ("metrics", "heads", "preds", "targets", "extras")
+_BY_STAGE = ("metrics", "heads", "options", "preds", "targets", "extras")
 _SPELLINGS = {
     "fit": "train",
     "training": "train",
@@ -30,6 +30,7 @@ class Choice(NamedTuple):
     assuming: list[Member]  # those whose values depend on logits that are only assumed
     paths: dict[str, Any]
     is_listed: bool  # in `stages`
+    may_be_bare: bool  # whether its step need return nothing to score
 
 
 def by_stage(stages: Any, shared: Mapping[str, Any], kind: Any, options: Any) -> dict[str, Choice]:
@@ -46,18 +47,23 @@ def by_stage(stages: Any, shared: Mapping[str, Any], kind: Any, options: Any) ->
     for stage in STAGES:
         own = listed.get(stage, {})
         metrics = own.get("heads", own.get("metrics"))
+        given = _merged(options or {}, own.get("options", {}))
         if stage not in listed:
             chosen: Any = [], []
+        elif metrics is None and "options" not in own:
+            chosen = built = built or _assuming_logits(shared["metrics"], heads, kind, given)
         elif metrics is None:
-            chosen = built = built or _assuming_logits(shared["metrics"], heads, kind, options)
+            chosen = _assuming_logits(shared["metrics"], heads, kind, given)
         elif heads is None and "heads" not in own:
-            chosen = _assuming_logits(metrics, None, kind, options)
+            chosen = _assuming_logits(metrics, None, kind, given)
         else:
-            chosen = _assuming_logits(None, _heads_in(stage, metrics, heads), kind, options)
+            chosen = _assuming_logits(None, _heads_in(stage, metrics, heads), kind, given)
+        _refuse_unused(own.get("options"), heads, chosen[0])
         paths = {name: own.get(name, shared[name]) for name in ("preds", "targets")}
         paths |= {**(shared["extras"] or {}), **own.get("extras", {})}
         paths = _of_heads({k: v for k, v in paths.items() if v is not None}, heads, chosen[0])
-        found[stage] = Choice(chosen[0], chosen[1], paths, stage in listed)
+        may_be_bare = stage == "train" and "preds" not in own
+        found[stage] = Choice(chosen[0], chosen[1], paths, stage in listed, may_be_bare)
     _refuse_unused(options, heads, [member for each in found.values() for member in each.members])
     return found
 
@@ -77,6 +83,12 @@ def _listed(value: Any) -> dict[str, dict[str, Any]]:
             naming.refuse_unknown(f"stages.{stage}", map(str, own), _BY_STAGE)
             found[stage] = {name: part for name, part in own.items() if part is not None}
     return found
+
+
+def _merged(shared: Any, own: Any) -> Any:
+    if not (isinstance(shared, Mapping) and isinstance(own, Mapping)):
+        return own
+    return {**shared, **{name: _merged(shared.get(name), part) for name, part in own.items()}}
 
 
 def _without_layout(kind: Any, heads: Any) -> Any:

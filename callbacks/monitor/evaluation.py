@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.monitor import keys, padding, publisher
+from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import listeners
 from lightmeter.callbacks.monitor.publisher import Publisher
@@ -32,6 +33,7 @@ class Evaluation:
         self._bootstraps = [
             Bootstrap(members, rank=ranks.rank) for _ in self._loaders if has_intervals
         ]
+        self._counters = [RowCounter(loader) for loader in self._loaders.values()]
         self._is_one_stream = len(self._loaders) == 1
 
     def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
@@ -42,7 +44,8 @@ class Evaluation:
         ]
         if self.ranks.size > 1 and padding.is_only_padding(read, batch_idx):
             return
-        step, at = self.spec.read(outputs, batch, self._module), loader or 0
+        at = loader or 0
+        step = self.spec.read(outputs, batch, self._module, self._counters[at])
         if step is None:
             return
         self._snapshots[at] = step.added_to(self._snapshots[at])

@@ -55,7 +55,7 @@ class MetricMonitor(LightCallback):
         shift: How many positions ahead each prediction looks: 1 for the next token.
         intervals: A level such as 0.95, for confidence intervals on test values.
         stages: The stages whose metrics are measured; by default all. As a mapping, it gives each
-            its own `metrics`, `preds`, `targets` and `extras`.
+            its own `metrics` or `heads`, `options`, `preds`, `targets` and `extras`.
         prefix: What every key starts with. Monitors of one trainer need different ones.
         prog_bar: Keys or patterns to show on the progress bar; True for all.
         x_axis: "step", or "epoch" to put epoch values at the epoch's number.
@@ -101,7 +101,7 @@ class MetricMonitor(LightCallback):
         level = naming.number("intervals", level, 0.5, 0.999) if level else None
         is_scaled = target_mean is not None or target_scale is not None
         if not members and (preds != "preds" or classes or groups or level or is_scaled):
-            raise ValueError("These options are for metrics. Give some `metrics`, or a `kind`.")
+            raise ValueError("These options need metrics. Give some, or a `kind` that has some.")
         by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         names, scaled = choices.class_names(classes, members), {}
         scaled_stages = choices.stages("scaled_stages", scaled_stages)

@@ -32,6 +32,8 @@ class Path:
         ]
         if not keys or str(path).count("[") != str(path).count("]"):
             raise ValueError(f"{path!r} is no path. Write one like batch.1 or module.head[:, 0].")
+        if str(path).lstrip().startswith("lambda "):
+            raise ValueError("In YAML, give a function as a `_target_`, with `_partial_: true`.")
         self.root = keys.pop(0).lower() if keys[0].lower() in ROOTS else "outputs"
         self.keys = keys
         self.text = functools.reduce(_joined, keys, self.root)

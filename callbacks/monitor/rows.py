@@ -1,4 +1,4 @@
-"""The rows of a step: how many there are, and which target each prediction is for."""
+"""The rows of a step's targets: how many there are, and which target each prediction is for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeter.callbacks.lightning import rows_in
+from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.monitor.paths import describe
 from lightmeter.metrics.maths import as_tensor
 
@@ -29,24 +29,27 @@ class Rows:
         self._shapes: tuple[Any, Any] = None, None  # of the latest predictions and targets
         self._count = 0
 
-    def of(self, preds: Any, targets: Any, batch: Any) -> tuple[Any, Any, int]:
+    def of(self, preds: Any, targets: Any, batch: Any, count: RowCounter) -> tuple[Any, Any, int]:
         """The two, with the axes that they had in earlier batches; and how many rows they have."""
         shapes = getattr(preds, "shape", None), getattr(targets, "shape", None)
         if shapes == self._shapes and shapes[1]:
             return preds, targets, self._count
         if preds is None or targets is None:
             return preds, targets, rows_of(targets) or 0
-        preds, targets = map(_restored, (preds, targets), self._shapes, (batch, batch))
+        preds, targets = (
+            value[None] if _lacks_an_axis(value, before) and count(batch) == 1 else value
+            for value, before in zip((preds, targets), self._shapes, strict=True)
+        )
         self._shapes = getattr(preds, "shape", None), getattr(targets, "shape", None)
         self._count = len(targets) if isinstance(targets, list | tuple) else rows_of(targets) or 0
         return preds, targets, self._count
 
 
-def _restored(value: Any, before: Any, batch: Any) -> Any:
+def _lacks_an_axis(value: Any, before: Any) -> bool:
     shape = getattr(value, "shape", None)
-    has_lost_one = shape is not None and before is not None and len(before) == len(shape) + 1
-    is_squeezed = has_lost_one and value.shape[:1] != (1,) and rows_in(batch) == 1
-    return value[None] if is_squeezed else value
+    return bool(
+        before and shape is not None and len(before) == len(shape) + 1 and shape[:1] != (1,)
+    )
 
 
 def shifted(targets: Any, extras: dict[str, Any], by: int) -> tuple[Any, dict[str, Any]]:
@@ -69,7 +72,10 @@ def shifted(targets: Any, extras: dict[str, Any], by: int) -> tuple[Any, dict[st
         if targets is None:
             return None
         if targets.ndim != 2:
-            raise ValueError(f"shift needs targets of (rows, positions), not {describe(targets)}.")
+            raise ValueError(
+                f"shift needs targets of (rows, positions), not {describe(targets)}. Leave it out, "
+                "and give the paths preds[:, :-1] and targets[:, 1:]."
+            )
         kept = torch.arange(targets.shape[1], device=targets.device) < targets.shape[1] - by
         kept = kept.expand(targets.shape)
         if mask is None:

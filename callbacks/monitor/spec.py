@@ -7,9 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.monitor.choices import Choice
 from lightmeter.callbacks.monitor.known import KnownKeys
 from lightmeter.callbacks.monitor.logits import AssumedLogits
+from lightmeter.callbacks.monitor.one_hot import OneHotPairs
 from lightmeter.callbacks.monitor.rows import shifted
 from lightmeter.callbacks.monitor.steps import Keywords, Paths, Step
 from lightmeter.callbacks.monitor.units import Units
@@ -37,16 +39,19 @@ class Spec:
     def __post_init__(self) -> None:
         self.members: list[Member] = self.empty.members
         self.heads = [*dict.fromkeys(member.head for member in self.members)]
+        self._pairs = OneHotPairs(self.members)
         self.prefix, self.stem = self.known.prefix, f"{self.known.prefix}{self.stage}/"
 
     def metrics_of(self, head: Name) -> list[Any]:
         """A head's metrics."""
         return [member.metric for member in self.members if member.head == head]
 
-    def read(self, outputs: Any, batch: Any, module: nn.Module) -> Step | None:
+    def read(self, outputs: Any, batch: Any, module: nn.Module, count: RowCounter) -> Step | None:
         """A step's values, as the metrics take them; None if it was skipped."""
-        step = self.paths.read(outputs, batch, module)
+        step = self.paths.read(outputs, batch, module, count)
         if step is not None and step.preds is not None:
+            if self._pairs.suspects:
+                self._pairs.note(step.targets)
             if self.shift:
                 step.targets, step.extras = shifted(step.targets, step.extras, self.shift)
             if self.units:
@@ -56,6 +61,7 @@ class Spec:
     def check(self, snapshot: Snapshot, is_window: bool = False) -> None:
         """Raise for what shows only when the device is read, before any value is logged."""
         self.logits.check(snapshot, is_window)
+        self._pairs.check()
         for path in self.paths.into_module:
             path.check()
 
@@ -91,11 +97,10 @@ def specs_of(
     named = {keyword for each in empty.values() for keyword in each.named_keywords}
     is_open = any(each.keywords is None for each in empty.values())
     specs = {}
-    for stage, (members, _, given, is_listed) in chosen.items():
+    for stage, (members, _, given, is_listed, may_be_bare) in chosen.items():
         heads = [*dict.fromkeys(m.head[0] for m in members if m.head)] if members else None
-        paths = Paths(
-            stage, given, heads, Keywords(empty[stage].keywords, named, is_open), is_listed
-        )
+        keywords = Keywords(empty[stage].keywords, named, is_open)
+        paths = Paths(stage, given, heads, keywords, is_listed, may_be_bare)
         own = stage, known, empty[stage], paths, logits[stage]
         scaled = units.get(stage) if members else None
         specs[stage] = Spec(*own, groups, classes, shift, intervals, by_epoch, scaled)

@@ -1,18 +1,18 @@
 """From what a step returned to what the metrics take."""
 
+import dataclasses
 import difflib
 import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from lightmeter import naming
-from lightmeter.callbacks.lightning import rows_in
+from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.monitor.paths import FunctionPath, NotFound, Path, describe
 from lightmeter.callbacks.monitor.rows import Rows, rows_of
 from lightmeter.callbacks.monitor.submodules import SubmodulePath
@@ -25,7 +25,7 @@ _LOSSES = Tensor | Real | None
 _MAPPINGS = dict, Mapping  # The first is quick to test for.
 
 
-@dataclass(slots=True)
+@dataclasses.dataclass(slots=True)
 class Step:
     """One batch. With heads, `preds` and `targets` are dicts by head."""
 
@@ -43,7 +43,9 @@ class Step:
         snapshot = snapshot.updated(*batch) if batch else snapshot
         if not self.means:
             return snapshot
-        return snapshot.with_means(self.means, self.weight, self.hidden, batch)
+        return snapshot.with_means(
+            self.means, self.weight, self.hidden, batch or (None, None, self.extras)
+        )
 
 
 class Keywords(NamedTuple):
@@ -67,6 +69,7 @@ class Paths:
     """Finds one stage's predictions, targets, keywords, loss and terms.
 
     `heads` is None if the stage has no metrics. Unless it `is_strict`, nothing need be there.
+    A step that `may_be_bare` need return nothing to score.
     """
 
     def __init__(
@@ -76,6 +79,7 @@ class Paths:
         heads: Sequence[str] | None,
         keywords: Keywords,
         is_strict: bool,
+        may_be_bare: bool,
     ) -> None:
         if taken := _RESERVED & {*keywords.named}:
             raise ValueError(
@@ -83,10 +87,10 @@ class Paths:
                 "step's output. Rename the parameter."
             )
         self._stage, self._heads, self._keywords = stage, heads, keywords
-        self._is_strict = is_strict
+        self._is_strict, self._may_be_bare = is_strict, may_be_bare
         self._paths: dict[str, Any] = {name: _path(path) for name, path in given.items()}
         self._used = {p.keys[0] for p in self._each(*given) if p.root == "outputs" and p.keys}
-        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named}]
+        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named, "mask"}]
         for name in () if keywords.is_open else self._terms:
             if name == "groups" or _is_near(name, {*keywords.named, *_RESERVED} - {"loss"}):
                 raise TypeError(f"`extras` has no option {name!r}. {self._hint(name)}")
@@ -99,22 +103,24 @@ class Paths:
         self._needs_outputs = any(path.root == "outputs" for path in self._each(*needed))
         self._routes: dict[Any, _Route] = {}
         self._found_terms, self._rows = Terms(), {head: Rows() for head in heads or [""]}
+        self._unscored_rows = Rows()
 
     def _each(self, *names: str) -> Iterator[Path]:
         for path in map(self._paths.__getitem__, names):
             yield from path.values() if isinstance(path, dict) else [path]
 
-    def read(self, outputs: Any, batch: Any, module: nn.Module) -> Step | None:
+    def read(self, outputs: Any, batch: Any, module: nn.Module, count: RowCounter) -> Step | None:
         """The step's values; None if it was skipped. Else a `ValueError` says what it lacks."""
-        keys = tuple(outputs) if isinstance(outputs, _MAPPINGS) else type(outputs)
+        named: Any = outputs if isinstance(outputs, _MAPPINGS) else _named(outputs)
+        keys = type(outputs) if named is None else tuple(named)
         if (is_empty := outputs is None or not keys) and self._needs_outputs:
             return None
-        route = self._routes.get(keys) or self._learn(keys, outputs, batch, module)
+        route = self._routes.get(keys) or self._learn(keys, named, outputs, batch, module)
         found: dict[str, Any] = {}
-        if keys is type(outputs) and isinstance(outputs, Tensor) and not outputs.ndim:
+        if named is None and is_number(outputs):
             found["loss"] = outputs
         for name, key in route.returned:
-            found[name] = outputs[key]
+            found[name] = named[key]
         for name, is_needed in route.followed:
             try:
                 found[name] = self._follow(name, outputs, batch, module)
@@ -126,15 +132,17 @@ class Paths:
                     raise ValueError(message) from error.__cause__
         preds, targets = found.pop("preds", None), found.pop("targets", None)
         if route.is_scored:
-            preds, targets, rows = self._scored(preds, targets, batch)
+            preds, targets, rows = self._scored(preds, targets, batch, count)
+        elif isinstance(targets, Tensor):
+            *_, rows = self._unscored_rows.of(targets, targets, batch, count)
         else:
             rows = rows_of(targets) or 0
         loss, weight = found.pop("loss", None), found.pop("batch_size", None)
-        if weight is None and not (weight := rows):
-            weight = 1 if (counted := rows_in(batch)) is None else counted
+        if weight is None:
+            weight = rows or count(batch) or 1
         step = Step(preds, targets, found, {} if loss is None else {"loss": loss}, weight)
         if route.others:
-            self._found_terms.among(outputs, route.others, step)
+            self._found_terms.among(named, route.others, step)
         if found:
             self._take_terms(step)
         return step
@@ -165,6 +173,10 @@ class Paths:
             followed |= dict.fromkeys(self._scoring, True)
         elif all(type(path) is Path for path in self._each("targets")):
             followed["targets"] = False  # They only count the rows.
+        if not is_scored and "mask" in self._paths:  # It only excuses a NaN.
+            followed |= {"mask": False} if type(self._paths["mask"]) is Path else {}
+        elif not is_scored and "mask" in known:
+            returned["mask"] = "mask"
         for name, is_needed in list(followed.items()) if known else ():
             key = getattr(self._paths[name], "key", None)
             if key is not None and (key in known or not is_needed):
@@ -180,23 +192,26 @@ class Paths:
     def _is_loss_only(self, keys: Sequence[Any], outputs: Any, *roots: Any) -> bool:
         """Whether a training step returned nothing but numbers, and so nothing to score."""
         wanted = [name for name in _SCORED if self._reads_outputs(name)]
-        if self._stage != "train" or not (keys and wanted):
+        if not (self._may_be_bare and keys and wanted):
             return False
-        exempt = {"loss", *(path.keys[0] for path in self._each(*self._unscored) if path.keys)}
+        exempt = {"loss", "mask", *self._keywords.named}
+        exempt |= {path.keys[0] for path in self._each(*self._unscored) if path.keys}
         for key in {*keys} - exempt:
             parts = outputs[key].values() if isinstance(outputs[key], Mapping) else [outputs[key]]
             if _is_near(key, _SCORED) or not all(map(_is_plain, parts)):
                 return False
         for name in wanted:
             with suppress(NotFound):
-                self._follow(name, outputs, *roots)
+                self._follow(name, *roots)
                 return False
         return True
 
-    def _scored(self, preds: Any, targets: Any, batch: Any) -> tuple[Any, Any, int]:
+    def _scored(
+        self, preds: Any, targets: Any, batch: Any, count: RowCounter
+    ) -> tuple[Any, Any, int]:
         """Those of the heads that have metrics, and the most rows that any has."""
         if not self._heads:
-            return self._rows[""].of(preds, targets, batch)
+            return self._rows[""].of(preds, targets, batch, count)
         own_preds, own_targets, most = {}, {}, 0
         for head, rows in self._rows.items():
             name, values = "preds", preds
@@ -209,8 +224,8 @@ class Paths:
                     f"{name} must have the heads {[*self._rows]}, but is {describe(values)}. "
                     f"{self._advice()} A head with nothing in a batch may be None."
                 ) from None
-            own_preds[head], own_targets[head], count = rows.of(x, y, batch)
-            most = count if count > most else most
+            own_preds[head], own_targets[head], own = rows.of(x, y, batch, count)
+            most = own if own > most else most
         return own_preds, own_targets, most
 
     def _take_terms(self, step: Step) -> None:
@@ -261,6 +276,13 @@ class Paths:
             f'{shape}}}, or give MetricMonitor paths, such as preds="module.net" and '
             'targets="batch.1". To leave a stage out, or give it paths of its own, set `stages`.'
         )
+
+
+def _named(outputs: Any) -> Mapping[str, Any] | None:
+    """The fields of a named tuple or a dataclass."""
+    if dataclasses.is_dataclass(outputs):
+        return {field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}
+    return outputs._asdict() if hasattr(outputs, "_asdict") else None
 
 
 def _path(path: Any) -> Any:

@@ -97,9 +97,10 @@ class SubmodulePath(Path):
         hint = "" if count else _UNSEEN
         if count > 1 and not is_there:
             hint = f" Choose a call, from {self._name}@0 to {self._name}@-1, which is the last."
-        if self._rest and (children := [name for name, _ in self._module.named_children()]):
+        children = [name for name, _ in self._module.named_children()]
+        if children and self._rest and self._rest[0][0] != "[":
             near = naming.suggestion(self._rest[0], children)
-            hint += f" It has no submodule {self._rest[0]!r}. {near}"
+            cause = f"{self._name} has no submodule {self._rest[0]!r}. {near} Also, {cause}"
         raise NotFound(f"{cause}{hint}")
 
     def check(self) -> None:

@@ -8,6 +8,7 @@ from lightning.pytorch import Trainer
 
 from lightmeter.callbacks.lightning import Position, is_counted, logger_step, position
 from lightmeter.callbacks.monitor import keys, publisher
+from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import TRAINING_BYTES, Spec
 from lightmeter.metrics import Snapshot
@@ -41,6 +42,7 @@ class Training:
         self.unlogged: int | None = None  # the latest batch's step, unless a window ends with it
         self._now = Progress(spec.empty, _START, True, spec.empty, spec.empty, True, ())
         self._has_seen_graph = False
+        self._count: RowCounter | None = None
         # Until an epoch has ended, it is not known which epoch keys the module logs itself.
         self._knows_their_keys = False
 
@@ -65,15 +67,17 @@ class Training:
             now = now._replace(
                 live=spec.empty, window=window, epoch=spec.empty, is_whole=not at.number
             )
+        if now.is_published or self._count is None:
+            self._count = RowCounter(trainer.train_dataloader)
         live, is_automatic = now.live, module.automatic_optimization
         is_skipped = outputs is None or (type(outputs) is dict and not outputs)
-        if not (is_automatic and is_skipped) and (step := spec.read(outputs, batch, module)):
+        if divisor != 1 and is_automatic and not is_skipped:
+            outputs = outputs | {"loss": outputs["loss"] * divisor}
+        is_skipped &= is_automatic
+        if not is_skipped and (step := spec.read(outputs, batch, module, self._count)):
             if not self._has_seen_graph and step.preds is not None:
                 self._has_seen_graph = True
                 spec.logits.check_graph(step.preds)
-            if divisor != 1 and is_automatic:
-                divided = [name for name, value in step.means.items() if value is outputs["loss"]]
-                step.means |= dict.fromkeys(divided, outputs["loss"] * divisor)
             live = step.added_to(live)
         return Progress(live, at, False, *now[3:])
 

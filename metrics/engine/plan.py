@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from lightmeter.metrics.engine.batch import CELL_KEYWORDS
 from lightmeter.metrics.engine.head import Head, Member, Name
 from lightmeter.metrics.engine.readers import has_cells
@@ -56,6 +58,9 @@ class Plan:
 
     def has_cells(self, inputs: Any, targets: Any, extras: dict[str, Any]) -> Any:
         """Whether any cell of a batch counts: a flag on its device, or a plain one."""
+        if inputs is None:
+            mask = extras.get("mask")
+            return mask.any() if isinstance(mask, Tensor) else True
         parts = [(head, head.select(inputs, targets, extras)) for head in self.heads.values()]
         found = [has_cells(*own[1:], head.ignored) for head, own in parts if own]
         return functools.reduce(operator.or_, found) if found else True

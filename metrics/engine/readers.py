@@ -29,14 +29,16 @@ FAULTS = {
     "infinite_targets": "targets are infinite. Make them NaN to drop them, or use mask.",
     "bad_groups": "group ids are out of range. Number the groups from 0, with -1 for none.",
     "bad_probabilities": "scores lie outside [0, 1], but are read as probabilities. "
-    "If they are logits, set from_logits=True.",
+    "If they are logits, set from_logits=True; if only in one of a monitor's `stages`, in that "
+    "stage's `options`.",
     "bad_binary_labels": "targets are neither 0 nor 1. Check that the order is (inputs, targets); "
     "for two other labels, pass `targets == 255`, say; drop padding with mask_target or mask; for "
     "more classes, use a Categorical metric; for smoothed or mixed labels between 0 and 1, set "
     "soft_targets=True.",
     "bad_rows": "rows of targets are neither one-hot nor soft labels, which are 0 or more and sum "
     'to 1. If several labels may hold at once, use a Binary metric or kind="multilabel". Drop '
-    "unlabelled rows with a mask. If the inputs are predicted labels, pass them as integers.",
+    "unlabelled rows with a mask. If the inputs are predicted labels, pass them as integers. If "
+    "the classes are not on the last axis, set class_dim.",
     "bad_labels": "targets are negative or not whole numbers. Use class indices from 0, and drop "
     "padding with mask_target (such as mask_target=[-1, -100]) or mask.",
     "large_labels": "targets are past the last class. Number the classes from 0, give the inputs "

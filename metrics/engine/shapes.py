@@ -59,6 +59,7 @@ def same_shape(inputs: Shape, targets: Shape) -> Layout:
         raise ValueError(
             f"{_both(inputs, targets)} do not match. This metric takes one input per target. For "
             'a score per class, use a Categorical metric, as a monitor does with kind="multiclass".'
+            " Of a mean and a variance, pick the mean, as in [..., 0]."
             + _if_squeezed(inputs, targets)
         )
     return Layout(trimmed(targets))

@@ -51,7 +51,7 @@ class TorchMetricState(Foreign):
         found = [Parameters.of(part.update) for part in _parts(self.subject)]
         return next((each for each in found if each.names), found[0])
 
-    @property
+    @cached_property
     def pools_cells(self) -> bool:
         metric = self.subject
         is_by_row = getattr(metric, "multidim_average", "global") != "global"

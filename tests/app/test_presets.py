@@ -125,3 +125,8 @@ def test_the_vae_example_logs_its_terms(config, capsys):
     val = {row[0]: float(row[2]) for row in table if row[:1] in (["recon"], ["kl"])}
     assert best_loss == approx(val["recon"] + 0.25 * val["kl"], abs=1e-3)
     assert best_loss < 30
+
+
+def test_options_for_a_preset_that_is_no_longer_chosen(config):
+    with pytest.raises(ValueError, match="options for 'best'"):
+        train(config("experiment=digits", "callbacks=lightmeter/multihead"))

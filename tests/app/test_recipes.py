@@ -294,13 +294,16 @@ early_stopping:
 
 
 def test_an_app_laid_out_like_lightning_hydra_template(tmp_path):
-    def with_defaults(*own):
-        lines = (*own, "logger: null", "trainer: cpu", "paths: default", "hydra: default")
-        listed = "".join(f"  - {line}\n" for line in lines)
-        return recipe("lightning-hydra-template").replace("defaults:\n", f"defaults:\n{listed}")
-
-    files = {"configs/train.yaml": with_defaults("callbacks: default")}
-    for name, text in (TEMPLATE | files | {"configs/eval.yaml": with_defaults()}).items():
+    shared = "logger: lightmeter/both, trainer: cpu, paths: default, hydra: default, measure"
+    (handing,) = re.findall(
+        "`(trainer: .*)` to", (commands.ROOT / "docs/recipes.md").read_text("utf-8")
+    )
+    files = {
+        "configs/measure.yaml": recipe("lightning-hydra-template"),
+        "configs/train.yaml": f"defaults: [_self_, callbacks: default, {shared}]",
+        "configs/eval.yaml": f"defaults: [_self_, {shared}]\n{handing}",
+    }
+    for name, text in (TEMPLATE | files).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     torch.save((X, Y), "src/rows.pt")

@@ -102,6 +102,17 @@ def terms_that_only_some_ranks_have(make, rank, ranks):
         assert run.callback_metrics[key] == approx(values.mean().item())
 
 
+def a_best_key_that_one_rank_logs(make, rank):
+    def step(model, outputs, *_):
+        if not rank:
+            model.log("val/fid", 2.0 - model.current_epoch, rank_zero_only=True, sync_dist=True)
+        return outputs
+
+    run = make(monitor(), best := BestMetrics("val/fid", "min"), max_epochs=2)
+    run.fit(Echo(lambda m, o, *_: o if m.training else step(m, o)), loader(TRAIN), loader(VAL))
+    assert best.score == (None if rank else 1)
+
+
 def flattened_tokens(make):
     logits, labels = VAL[0][:100].reshape(25, 4, 3), VAL[1][:100].reshape(25, 4)
 
@@ -237,6 +248,7 @@ def main(strategy, devices, nodes, device="cpu"):
     rank, ranks = dist.get_rank(), dist.get_world_size()
     other_repeats_count_once(make, rank, ranks)
     terms_that_only_some_ranks_have(make, rank, ranks)
+    a_best_key_that_one_rank_logs(make, rank)
     flattened_tokens(make)
     values |= uneven_shards_and_missing_heads(make, rank)
     traffic_is_bounded(make)

@@ -295,7 +295,7 @@ def test_a_near_miss_among_the_outputs_is_pointed_out():
     ("options", "error", "message"),
     [
         ({"metric": ["mse"]}, TypeError, "Did you mean 'metrics'"),
-        ({"preds": "logits"}, ValueError, "Give some `metrics`, or a `kind`"),
+        ({"preds": "logits"}, ValueError, "Give some, or a `kind`"),
         ({"kind": "multi_clas"}, ValueError, "Did you mean 'multiclass'"),
         ({"metrics": "mse", "heads": {"a": "mse"}}, ValueError, "either `metrics` or `heads`"),
         ({"metrics": {"loss": "mse"}}, ValueError, "another name"),

@@ -30,6 +30,25 @@ def test_each_stage_has_its_own_metrics_and_paths():
     assert run.test(model, loader(DATA)) == [approx({"test/loss": RIGHT["loss"]})]
 
 
+def test_logits_in_one_stage_and_probabilities_in_another():
+    model = Echo(lambda m, o, *_: o if m.training else o | {"preds": o["preds"].softmax(1)})
+
+    def fit(**stages):
+        run = trainer(MetricMonitor("cross_entropy", kind="multiclass", stages=stages))
+        run.fit(model, loader(DATA), loader(DATA))
+        return [run.logger.values(f"{stage}/cross_entropy")[0] for stage in stages]
+
+    with pytest.raises(ValueError, match="in that stage's `options`"):
+        fit(train={}, val={})
+    assert fit(train={"options": {"from_logits": True}}, val={}) == approx([RIGHT["loss"]] * 2)
+
+
+def test_a_path_that_was_given_for_training_must_be_there():
+    model = Echo(lambda _, outputs, *__: outputs["loss"])
+    with pytest.raises(ValueError, match="with no 'rwa'"):
+        trainer(monitor(stages={"train": {"preds": "rwa"}})).fit(model, loader(DATA))
+
+
 @pytest.mark.parametrize(
     ("stages", "error", "message"),
     [
@@ -153,3 +172,17 @@ def test_accuracy_of_class_scores_asks_for_a_kind():
 def test_test_returns_its_intervals():
     (result,) = trainer(monitor(intervals=0.9)).test(Echo(), loader(DATA))
     assert result["test/f1_ci_low"] < result["test/f1"] < result["test/f1_ci_high"]
+
+
+def test_one_hot_targets_for_a_binary_metric_stop_the_run_and_both_cures_work():
+    pair, one_hot = LOGITS[:, :2].softmax(1), torch.eye(2)[LABELS % 2]
+
+    def f1(kind, **paths):
+        model = Echo(lambda *_: {"preds": pair, "targets": one_hot})
+        run = trainer(MetricMonitor("f1", kind=kind, **paths))
+        return run.test(model, loader(DATA, 33))[0]["test/f1"]
+
+    with pytest.raises(ValueError, match="two columns that sum to 1"):
+        f1("binary")
+    assert f1("binary", targets="targets[:, 1]") == approx(sk.f1_score(LABELS % 2, pair.argmax(1)))
+    assert f1("multilabel") == approx(sk.f1_score(one_hot, pair > 0.5, average="micro"))

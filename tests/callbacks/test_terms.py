@@ -1,5 +1,10 @@
 """Steps that return a loss and its terms, with or without anything to score."""
 
+import collections
+import dataclasses
+import math
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from pytest import approx
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import DataLoader
 
 from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport
 from lightmeter.callbacks.monitor import terms
@@ -85,6 +92,81 @@ def test_batch_size_counts_the_rows_of_terms():
     assert result["test/kl"] == approx(KL[KL > 0].mean())
 
 
+def clips(ids):
+    return [torch.ones(at + 1) for at in ids]
+
+
+BATCHES = {
+    "texts": lambda ids: [str(at) for at in ids],
+    "texts by name": lambda ids: {"text": [str(at) for at in ids]},
+    "clips": clips,
+    "equal clips": lambda ids: [torch.ones(7) for _ in ids],
+    "a graph": lambda ids: {"nodes": torch.cat(clips(ids)), "y": torch.tensor(ids)},
+    "packed": lambda ids: (pack_sequence(clips(ids), enforce_sorted=False), torch.tensor(ids)),
+    "a detector's": lambda ids: ([torch.ones(3, 5, 5) for _ in ids], [{} for _ in ids]),
+    "time first": lambda ids: torch.ones(9, len(ids)),
+    "an object": lambda ids: SimpleNamespace(scale=torch.tensor(2), x=np.array(ids)),
+    "as many columns as rows": lambda ids: [torch.tensor(ids)] * 4,
+}
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_without_targets_a_loss_counts_for_its_rows_in_any_batch(kind):
+    class Anything(Echo):
+        def step(self, batch, batch_idx):
+            return {"loss": self.weight * 0 + (1.0, 2.0, 8.0)[batch_idx]}
+
+    batches = DataLoader(range(10), 4, collate_fn=BATCHES[kind])
+    (run := trainer(MetricMonitor())).fit(Anything(), batches, batches)
+    assert run.logger.values("train/loss") == run.logger.values("val/loss") == approx([2.8])
+
+
+def test_without_metrics_a_squeezed_row_counts_once_and_a_masked_nan_not_at_all():
+    def step(model, outputs, batch, batch_idx):
+        mask = batch[1] >= 0 if batch_idx else batch[1] < 0
+        kl = batch[0][mask, 0].mean()
+        return {"loss": outputs["loss"], "kl": kl, "mask": mask, "targets": batch[0].squeeze()}
+
+    (result,) = trainer(MetricMonitor()).test(Echo(step), loader(DATA, 11))
+    assert result == approx({"test/loss": truth(*DATA)["loss"], "test/kl": KL[11:].mean()})
+
+
+def test_a_function_is_given_the_loss_as_it_was_returned():
+    watch = MetricMonitor(extras={"twice": lambda outputs: 2 * outputs["loss"]})
+    (run := trainer(watch, accumulate_grad_batches=3)).fit(returning(), loader(DATA))
+    assert run.logger.values("train/twice") == approx([2 * truth(*DATA)["loss"]])
+
+
+@pytest.mark.parametrize("make", [collections.namedtuple, dataclasses.make_dataclass])
+def test_a_step_may_return_a_record_or_a_number(make):
+    record = make("Record", ["loss", "preds", "targets", "kl"])
+    (result,) = trainer(monitor()).test(Echo(lambda _, o, *__: record(**o, kl=2.0)), loader(DATA))
+    assert result == approx({f"test/{k}": v for k, v in (truth(*DATA) | {"kl": 2}).items()})
+    number = Echo(lambda _, outputs, *__: outputs["loss"].item())
+    assert trainer(MetricMonitor()).test(number, loader(DATA)) == [
+        {"test/loss": approx(result["test/loss"])}
+    ]
+
+
+def test_the_best_epoch_has_no_value_of_another_and_may_wait_for_its_key():
+    def fit(warm_up):
+        def step(model, outputs, *_):
+            if model.current_epoch:
+                return {"loss": outputs["loss"], "late": 1.0}
+            model.log("val/own", 3.0)
+            return {"loss": outputs["loss"], "early": 3.0} | warm_up
+
+        run = trainer(MetricMonitor(), best := BestMetrics("val/late", "min"), max_epochs=2)
+        run.fit(Echo(step), loader(DATA), loader(DATA))
+        return best.values
+
+    with pytest.raises(ValueError, match="NaN for it until then"):
+        fit({})
+    best = fit({"late": math.nan})
+    assert best["best/epoch"] == 1
+    assert not {"best/val/early", "best/val/own"} & best.keys()
+
+
 def test_terms_survive_a_resume():
     def fit(*saver, **resume):
         run = trainer(MetricMonitor(), *saver, log_every_n_steps=4)
@@ -112,7 +194,10 @@ def test_the_best_epoch_checkpoints_and_the_report_take_terms_and_the_modules_ke
     assert all(word in text for word in ("kl", "val/own", "0.25"))
 
 
-@pytest.mark.parametrize("reduce", [lambda o: o["loss"], lambda o: {"loss": o["loss"], "kl": 1.0}])
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda o: o["loss"], lambda o: {"loss": o["loss"], "kl": 1.0, "mask": o["targets"] >= 0}],
+)
 def test_a_loss_in_training_and_metrics_in_validation_need_no_option(reduce):
     model = Echo(lambda model, outputs, *_: reduce(outputs) if model.training else outputs)
     (run := trainer(monitor(), log_every_n_steps=1)).fit(model, loader(DATA), loader(DATA))

@@ -138,8 +138,39 @@ def test_a_mask_for_torchs_cross_entropy_finds_the_classes():
     for scores in (logits, logits.movedim(1, -1)):
         got = streamed(torch.nn.CrossEntropyLoss(), 3, scores, labels, mask=mask)
         assert got == approx(want.item())
-    with pytest.raises(ValueError, match="classes second or last"):
+    with pytest.raises(ValueError, match="may cover the classes"):
         streamed(torch.nn.CrossEntropyLoss(), 3, IMAGES, labels, mask=mask)
+
+
+def test_a_mask_for_torchs_cross_entropy_of_soft_targets():
+    logits, targets, mask = IMAGES[:, :3].sin(), IMAGES[:, :3].cos().softmax(1), IMAGES[:, 0] > 9
+    want = functional.cross_entropy(logits, targets, reduction="none")[mask].mean().item()
+    assert streamed(torch.nn.CrossEntropyLoss(), 3, logits, targets, mask=mask) == approx(want)
+    with pytest.raises(ValueError, match="may cover the classes"):
+        streamed(torch.nn.CrossEntropyLoss(), 3, logits, targets, mask=targets > 0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_torchs_cross_entropy_counts_for_the_labels_that_it_does_not_ignore(backend, reduction):
+    logits, labels = IMAGES.sin(), (IMAGES[:, 0].long() % 3).where(IMAGES[:, 0] > 17, -100)
+    got = streamed(torch.nn.CrossEntropyLoss(reduction=reduction), 1, logits, labels)
+    assert got == approx(functional.cross_entropy(logits, labels).item())
+
+
+def test_a_loss_does_not_broadcast_an_axis_of_1():
+    assert streamed(torch.nn.MSELoss(), 4, IMAGES[:, 0, :1], IMAGES[:, 0, 0]) == 0
+
+
+@pytest.mark.parametrize("keyword", ["mask", "sample_weight"])
+def test_a_function_is_spared_a_batch_in_which_nothing_counts(keyword):
+    x, y = torch.tensor([1, 0, 1]), torch.ones(3, dtype=torch.long)
+    assert streamed(sk.accuracy_score, 2, x, y, **{keyword: torch.tensor([1, 1, 0])}) == 0.5
+
+
+def test_values_by_row_that_may_or_may_not_be_weighted_are_refused():
+    x = torch.ones(3)
+    with pytest.raises(ValueError, match="Return their weighted mean"):
+        streamed(lambda x, y, sample_weight: x * sample_weight, 3, x, x, sample_weight=x)
 
 
 def test_a_function_that_takes_the_truth_first_is_given_it_first():

@@ -103,4 +103,10 @@ def _keep_best_weights(best: BestMetrics, callbacks: list[Any]) -> ModelCheckpoi
 
 def _each(group: DictConfig | None) -> list[Any]:
     """The objects of a mapping of names to `_target_` entries; a null entry is switched off."""
+    for name, entry in (group or {}).items():
+        if entry and "_target_" not in entry:
+            raise ValueError(
+                f"The config has options for {name!r}, but no preset that gives it a `_target_`. "
+                f"Choose that preset too, or set {name!r} to null."
+            )
     return [instantiate(entry, _convert_="all") for entry in (group or {}).values() if entry]
