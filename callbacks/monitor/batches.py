@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeAlias
 
+import numpy as np
 from lightning.fabric.utilities.data import sized_len
+from torch import Tensor
 
 from lightmeter.callbacks.lightning import rows_in
 
 Place: TypeAlias = tuple[tuple[Any, ...], int]  # the keys that lead to a part, and an axis of it
+_ARRAYS = Tensor, np.ndarray
 _PARTS = 256  # that are looked at
 
 
@@ -68,12 +71,12 @@ def _parts(value: Any) -> Mapping[Any, Any]:
         return dict(enumerate(value))
     if isinstance(value, Mapping):
         return value
-    return {} if hasattr(value, "shape") else getattr(value, "__dict__", {})
+    return {} if isinstance(value, _ARRAYS) else getattr(value, "__dict__", {})
 
 
 def _length(value: Any, axis: int = 0) -> int | None:
-    if (shape := getattr(value, "shape", None)) is not None:
-        return int(shape[axis]) if len(shape) > axis else None
+    if isinstance(value, _ARRAYS):
+        return int(value.shape[axis]) if value.ndim > axis else None
     if axis or isinstance(value, str | bytes | Mapping | Iterator):
         return None
     if isinstance(value, list | tuple) and len({*map(_kind, value[:8])}) > 1:
@@ -82,4 +85,4 @@ def _length(value: Any, axis: int = 0) -> int | None:
 
 
 def _kind(item: Any) -> tuple[Any, ...]:
-    return type(item), getattr(item, "dtype", None), getattr(item, "ndim", None)
+    return (item.dtype, item.ndim) if isinstance(item, _ARRAYS) else (type(item),)

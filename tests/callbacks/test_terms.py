@@ -96,7 +96,12 @@ def clips(ids):
     return [torch.ones(at + 1) for at in ids]
 
 
+class Dotted(dict):
+    __getattr__ = dict.__getitem__
+
+
 BATCHES = {
+    "a dict with attributes": lambda ids: Dotted(inner=Dotted(x=torch.tensor(ids))),
     "texts": lambda ids: [str(at) for at in ids],
     "texts by name": lambda ids: {"text": [str(at) for at in ids]},
     "clips": clips,
