@@ -3,6 +3,8 @@ VENV ?= .venv
 OLDEST ?= .venv-oldest
 BIN := $(abspath $(VENV))/bin
 export MLFLOW_DISABLE_TELEMETRY := true
+# Tests start many processes, and each would compile the project again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest lint bench gpu-check
 
