@@ -119,17 +119,21 @@ _UNSEEN = (
 
 
 def _kept(value: Any, marks: list[tuple[Tensor, Any]]) -> Any:
+    if isinstance(value, Tensor):
+        return _kept_tensor(value, marks)
     if isinstance(value, Mapping):  # by head
         return {key: _kept(part, marks) for key, part in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):  # torch 2.6 cannot compile `list | tuple`.
         parts = [_kept(part, marks) for part in value]
         return getattr(value, "_make", type(value))(parts)
     if dataclasses.is_dataclass(value):
         value = copy.copy(value)
         for field in dataclasses.fields(value):
             object.__setattr__(value, field.name, _kept(getattr(value, field.name), marks))
-    if not isinstance(value, Tensor):
-        return value
+    return value
+
+
+def _kept_tensor(value: Tensor, marks: list[tuple[Tensor, Any]]) -> Tensor:
     if value.numel() * value.element_size() <= _COPIED_BYTES:
         return value.clone()
     has_version = not (torch.compiler.is_compiling() or value.is_inference())

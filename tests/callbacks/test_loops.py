@@ -165,7 +165,7 @@ def test_fp16_autocast_does_not_reach_the_metrics():
     assert result["val/cross_entropy"] == approx(truth(TRAIN[0].half(), TRAIN[1])["loss"])
 
 
-@pytest.mark.parametrize("paths", [{}, {"preds": "module.net"}])
+@pytest.mark.parametrize("paths", [{}, {"preds": "module.net"}, {"preds": "module.net[:, :3]"}])
 def test_compiling_adds_no_graph(paths):
     class Compiled(Echo):
         def __init__(self):

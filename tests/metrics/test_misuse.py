@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import sklearn.metrics as sk
 import torch
@@ -164,7 +165,11 @@ def test_a_loss_does_not_broadcast_an_axis_of_1():
 @pytest.mark.parametrize("keyword", ["mask", "sample_weight"])
 def test_a_function_is_spared_a_batch_in_which_nothing_counts(keyword):
     x, y = torch.tensor([1, 0, 1]), torch.ones(3, dtype=torch.long)
-    assert streamed(sk.accuracy_score, 2, x, y, **{keyword: torch.tensor([1, 1, 0])}) == 0.5
+
+    def accuracy(x, y, sample_weight=None):
+        return np.average(x == y, weights=sample_weight) + 0 * x.max()
+
+    assert streamed(accuracy, 2, x, y, **{keyword: torch.tensor([1, 1, 0])}) == 0.5
 
 
 def test_values_by_row_that_may_or_may_not_be_weighted_are_refused():
