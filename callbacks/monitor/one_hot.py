@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightmeter.metrics import BinaryMetric
 from lightmeter.metrics.snapshot import Member, Name
+from lightmeter.metrics.statistics import SUM_TOLERANCE
 
 _ENOUGH_ROWS = 16
 
@@ -27,7 +28,7 @@ class OneHotPairs:
         for head, (rows, is_paired) in list(self.suspects.items()):
             own = targets[head[0]] if head else targets
             if isinstance(own, Tensor) and own.shape[1:] == (2,):
-                sums_to_one = ((own.detach().sum(1) - 1).abs() < 0.02).all()
+                sums_to_one = ((own.detach().sum(1) - 1).abs() < SUM_TOLERANCE).all()
                 self.suspects[head] = rows + len(own), sums_to_one & is_paired
             elif own is not None:
                 del self.suspects[head]

@@ -90,7 +90,7 @@ class Paths:
         self._is_strict, self._may_be_bare = is_strict, may_be_bare
         self._paths: dict[str, Any] = {name: _path(path) for name, path in given.items()}
         self._used = {p.keys[0] for p in self._each(*given) if p.root == "outputs" and p.keys}
-        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named, "mask"}]
+        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named}]
         for name in () if keywords.is_open else self._terms:
             if name == "groups" or _is_near(name, {*keywords.named, *_RESERVED} - {"loss"}):
                 raise TypeError(f"`extras` has no option {name!r}. {self._hint(name)}")
@@ -194,7 +194,7 @@ class Paths:
         wanted = [name for name in _SCORED if self._reads_outputs(name)]
         if not (self._may_be_bare and keys and wanted):
             return False
-        exempt = {"loss", "mask", *self._keywords.named}
+        exempt = {"loss", *self._keywords.named}
         exempt |= {path.keys[0] for path in self._each(*self._unscored) if path.keys}
         for key in {*keys} - exempt:
             parts = outputs[key].values() if isinstance(outputs[key], Mapping) else [outputs[key]]

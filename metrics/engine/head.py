@@ -203,14 +203,12 @@ class Head:
     def merge(self, first: States, second: States) -> States:
         """The states of two disjoint sets of rows together, within their limits."""
         merged, grows = first | second, False
-        for state in second.values():
-            grows = grows or "size" in (state or ())
-        if first:
-            with arrays.quietly():
-                for key in first.keys() & second.keys():
-                    own, other = first[key], second[key]
-                    is_lost = own is None or other is None
-                    merged[key] = None if is_lost else self.statistics[key].merge(own, other)
+        with arrays.quietly():
+            for key, state in second.items():
+                if key in first:
+                    is_lost = first[key] is None or state is None
+                    merged[key] = None if is_lost else self.statistics[key].merge(first[key], state)
+                grows = grows or "size" in (state or ())
         return self.bounded(merged, self.limit) if grows else merged
 
     def bounded(self, states: States, limit: float) -> States:

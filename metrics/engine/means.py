@@ -93,7 +93,7 @@ class Means(NamedTuple):
         """The means by name, the loss first. This waits for the device."""
         sums = self.reduced().sums if self.waiting else self.sums
         found = {}
-        for name in sorted(sorted(self.shown), key="loss".__ne__):
+        for name in sorted(self.shown, key=lambda name: (name != "loss", name)):
             total, weight = sums.get(name, (0, 0))
             found[name] = float(total / weight) if weight else math.nan
         return found

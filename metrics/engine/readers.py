@@ -92,8 +92,8 @@ class Reader:
         """The cells of a batch that passed `check`."""
         cells = Cells(batch, layout, self.tasks or 1, self.groups or 1)
         if "mask" in batch.extras:
-            cells.keep(cells.flags("mask"))
-            if arrays.is_floating(mask := cells.extra("mask")):
+            cells.keep(arrays.cast(mask := cells.extra("mask"), "bool"))
+            if arrays.is_floating(mask):
                 cells.tally("bad_mask", mask < 0)
         weight = None
         if "sample_weight" in batch.extras or self.column_weights:

@@ -1,5 +1,6 @@
 """Mergeable summaries of batches. A metric names one and applies a formula to it."""
 
+from lightmeter.metrics.engine.readers import SUM_TOLERANCE
 from lightmeter.metrics.engine.statistic import Census, State, Statistic
 from lightmeter.metrics.kernels.curves import Curve
 from lightmeter.metrics.statistics.counts import (
@@ -22,6 +23,7 @@ from lightmeter.metrics.statistics.scores import (
 from lightmeter.metrics.statistics.sums import Calibration, LabelMean, Mean
 
 __all__ = [
+    "SUM_TOLERANCE",
     "BinaryCounts",
     "BinnedScores",
     "Calibration",

@@ -30,11 +30,13 @@ class BatchMean(Foreign):
     def from_batch(self, batch: Batch) -> State:
         inputs, targets, keywords = self.arguments(batch)
         rows, mask, weight = count_rows(targets), *map(keywords.get, ("mask", "sample_weight"))
-        count, is_summed = _counted(rows, mask, weight), self._option("reduction") == "sum"
+        is_summed = self._option("reduction") == "sum"
         if is_summed:  # The rows as they were, before a mask flattened them.
             count = _counted(count_rows(batch.targets), batch.extras.get("mask"), weight)
         elif (labelled := self._labelled(targets)) is not None:
             mask, count = labelled, arrays.real(arrays.as_array(labelled.sum()))
+        else:
+            count = _counted(rows, mask, weight)
         is_blank = not (rows and (isinstance(count, Tensor) or count))
         if is_blank and batch.is_kept and not batch.differentiable:
             return {"rows": 0}
@@ -83,9 +85,9 @@ class BatchMean(Foreign):
 
 def _counted(rows: int, mask: Any, weight: Any) -> Any:
     """The weight of the rows that the mask leaves a cell of."""
-    weights = None
     if not rows:
         return 0
+    weights = None
     if weight is not None and len(weight := without_ones(weight)) == rows:
         weights = arrays.as_tensor(arrays.real(weight)).reshape(rows, -1).mean(1)
     if mask is not None and len(mask := without_ones(mask)) == rows:
