@@ -13,8 +13,8 @@ import torch
 from benchmarks import harness
 from benchmarks.harness import Comparison
 
-PARTS = ("trainer", "metrics", "single", "loggers", "ranks", "cost", "growth", "demo")
-GPU_PARTS = ("metrics", "gpu", "single", "trainer")
+PARTS = ("trainer", "metrics", "single", "rows", "loggers", "ranks", "cost", "growth", "demo")
+GPU_PARTS = ("metrics", "gpu", "single", "rows", "trainer")
 
 
 def duration(seconds: float) -> str:

@@ -38,13 +38,12 @@ class TableData(LightningDataModule):
         return self._loader(self.test_rows)
 
 
-class Perceptron(LightningModule):
-    """One hidden layer. A subclass writes `training_step`, which also validates and tests."""
+class Model(LightningModule):
+    """A subclass writes `training_step`, which also validates and tests."""
 
-    def __init__(self, features: int, hidden: int, outputs: int, lr: float) -> None:
+    def __init__(self, net: nn.Module, lr: float) -> None:
         super().__init__()
-        self.lr = lr
-        self.net = nn.Sequential(nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs))
+        self.net, self.lr = net, lr
 
     def validation_step(self, batch: Any, batch_idx: int) -> Any:
         """As in training."""
@@ -57,3 +56,11 @@ class Perceptron(LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """AdamW."""
         return torch.optim.AdamW(self.parameters(), self.lr)
+
+
+class Perceptron(Model):
+    """One hidden layer."""
+
+    def __init__(self, features: int, hidden: int, outputs: int, lr: float) -> None:
+        layers = nn.Linear(features, hidden), nn.ReLU(), nn.Linear(hidden, outputs)
+        super().__init__(nn.Sequential(*layers), lr)

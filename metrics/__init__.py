@@ -4,6 +4,7 @@ from lightmeter.metrics.binary import (
     BinaryAccuracy,
     BinaryBalancedAccuracy,
     BinaryCohenKappa,
+    BinaryDice,
     BinaryF1,
     BinaryFBeta,
     BinaryJaccard,
@@ -23,6 +24,7 @@ from lightmeter.metrics.categorical import (
     CategoricalAccuracy,
     CategoricalBalancedAccuracy,
     CategoricalCohenKappa,
+    CategoricalDice,
     CategoricalF1,
     CategoricalFBeta,
     CategoricalJaccard,
@@ -46,12 +48,14 @@ from lightmeter.metrics.probabilistic import (
     CategoricalCrossEntropy,
     Perplexity,
 )
+from lightmeter.metrics.quantiles import PinballLoss
 from lightmeter.metrics.ranking import BinaryAUPRC, BinaryAUROC, CategoricalAUPRC, CategoricalAUROC
 from lightmeter.metrics.registry import MetricRegistry
 from lightmeter.metrics.regression import (
     MAE,
     MAPE,
     MSE,
+    PSNR,
     RMSE,
     BoundedMAE,
     BoundedMSE,
@@ -64,6 +68,14 @@ from lightmeter.metrics.regression import (
     SpearmanCorrCoef,
 )
 from lightmeter.metrics.results import Score
+from lightmeter.metrics.retrieval import (
+    NDCG,
+    AveragePrecisionAtK,
+    HitRate,
+    MeanReciprocalRank,
+    PrecisionAtK,
+    RecallAtK,
+)
 from lightmeter.metrics.running import Running
 from lightmeter.metrics.snapshot import Snapshot
 from lightmeter.metrics.spectral import SID, Wasserstein
@@ -75,8 +87,11 @@ __all__ = [
     "MAE",
     "MAPE",
     "MSE",
+    "NDCG",
+    "PSNR",
     "RMSE",
     "SID",
+    "AveragePrecisionAtK",
     "BinaryAUPRC",
     "BinaryAUROC",
     "BinaryAccuracy",
@@ -85,6 +100,7 @@ __all__ = [
     "BinaryCalibrationError",
     "BinaryCohenKappa",
     "BinaryCrossEntropy",
+    "BinaryDice",
     "BinaryF1",
     "BinaryFBeta",
     "BinaryJaccard",
@@ -106,6 +122,7 @@ __all__ = [
     "CategoricalCalibrationError",
     "CategoricalCohenKappa",
     "CategoricalCrossEntropy",
+    "CategoricalDice",
     "CategoricalF1",
     "CategoricalFBeta",
     "CategoricalJaccard",
@@ -120,13 +137,18 @@ __all__ = [
     "Direction",
     "ElementwiseMetric",
     "ExplainedVariance",
+    "HitRate",
+    "MeanReciprocalRank",
     "Metric",
     "MetricRegistry",
     "MetricStack",
     "MultiHeadMetric",
     "PearsonCorrCoef",
     "Perplexity",
+    "PinballLoss",
+    "PrecisionAtK",
     "R2Score",
+    "RecallAtK",
     "RegressionMetric",
     "Running",
     "Score",

@@ -14,7 +14,7 @@ from lightmeter.metrics.engine.readers import BinaryReader
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.maths import Array, ratio, root
 from lightmeter.metrics.metric import Direction
-from lightmeter.metrics.outcomes import Beta, Smoothed
+from lightmeter.metrics.outcomes import Beta, Finding, Smoothed
 from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import BinaryCounts, Counts, Statistic
 from lightmeter.metrics.statistics.counts import thresholds
@@ -147,7 +147,7 @@ class BinaryBalancedAccuracy(DecisionMetric):
 
 @register()
 @options
-class BinaryPrecision(DecisionMetric, Smoothed):
+class BinaryPrecision(DecisionMetric, Finding, Smoothed):
     """tp / (tp + fp)."""
 
     def formula(self, counts: Counts) -> Array:
@@ -156,7 +156,7 @@ class BinaryPrecision(DecisionMetric, Smoothed):
 
 @register()
 @options
-class BinaryRecall(DecisionMetric, Smoothed):
+class BinaryRecall(DecisionMetric, Finding, Smoothed):
     """tp / (tp + fn)."""
 
     is_unbeatable = True
@@ -167,7 +167,7 @@ class BinaryRecall(DecisionMetric, Smoothed):
 
 @register("f1")
 @options
-class BinaryF1(DecisionMetric, Smoothed):
+class BinaryF1(DecisionMetric, Finding, Smoothed):
     """The harmonic mean of precision and recall."""
 
     def formula(self, counts: Counts) -> Array:
@@ -176,7 +176,15 @@ class BinaryF1(DecisionMetric, Smoothed):
 
 @register()
 @options
-class BinaryFBeta(DecisionMetric, Smoothed, Beta):
+class BinaryDice(BinaryF1):
+    """The F1 of each image or volume, averaged over those that have or predict a positive."""
+
+    per_sample: bool = field(default=True, repr=False)
+
+
+@register()
+@options
+class BinaryFBeta(DecisionMetric, Finding, Smoothed, Beta):
     """The harmonic mean of precision and recall, with recall weighted by `beta` squared."""
 
     def formula(self, counts: Counts) -> Array:
@@ -202,7 +210,7 @@ class BinaryNegativePredictiveValue(DecisionMetric):
 
 
 @register("binary_iou")
-class BinaryJaccard(DecisionMetric):
+class BinaryJaccard(DecisionMetric, Finding):
     """Intersection over union: tp / (tp + fp + fn)."""
 
     def formula(self, counts: Counts) -> Array:
@@ -230,7 +238,7 @@ class BinaryMCC(DecisionMetric):
 
 @register()
 @options
-class SoftBinaryPrecision(SoftMetric, Smoothed):
+class SoftBinaryPrecision(SoftMetric, Finding, Smoothed):
     """Precision from summed probabilities."""
 
     def formula(self, counts: Counts) -> Array:
@@ -239,7 +247,7 @@ class SoftBinaryPrecision(SoftMetric, Smoothed):
 
 @register()
 @options
-class SoftBinaryRecall(SoftMetric, Smoothed):
+class SoftBinaryRecall(SoftMetric, Finding, Smoothed):
     """Recall from summed probabilities."""
 
     is_unbeatable = True

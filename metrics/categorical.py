@@ -1,6 +1,5 @@
 """Metrics of the class that scores highest."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import field
 from typing import ClassVar
@@ -30,7 +29,7 @@ from lightmeter.metrics.statistics import (
     PairCounts,
     Statistic,
 )
-from lightmeter.metrics.statistics.counts import Outcomes
+from lightmeter.metrics.statistics.counts import Outcomes, without_classes
 from lightmeter.metrics.statistics.samples import MAX_PAIRS
 
 MAX_CONFUSION_CLASSES = 8192
@@ -89,11 +88,43 @@ class CategoricalMetric(CellMetric):
         if any(each.reads_scores for each in self.statistics()):
             fits = weight.size * classes <= MAX_PAIRS
             return [score(ratio(weight, weight.sum(1)[:, None]))] if fits else []
-        return [score(weight.argmax(1)), score(np.where(weight > 0, weight, np.inf).argmin(1))]
+        return list(map(score, self.guess_classes(weight)))
+
+    def guess_classes(self, weight: Array) -> list[Array]:
+        """From each task's weight of each class, the classes that may be best to predict."""
+        return [weight.argmax(1), np.where(weight > 0, weight, np.inf).argmin(1)]
 
 
 @options
-class ClassAverage(CategoricalMetric):
+class ClassMean(CategoricalMetric):
+    """A mean over classes. The cells of those in `exclude_classes` still count against the rest."""
+
+    exclude_classes: int | Sequence[int] | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(exclude_classes=naming.class_numbers("exclude_classes", self.exclude_classes))
+
+    def check(self, batch: Batch, layout: Layout) -> None:
+        super().check(batch, layout)
+        excluded = naming.as_list(self.exclude_classes or ())
+        if excluded and (max(excluded) >= layout.classes or len(excluded) == layout.classes):
+            raise ValueError(
+                f"exclude_classes is {excluded}, but the classes are 0 to {layout.classes - 1}, "
+                "and one must be left. To drop the cells of a label, such as 255, use mask_target."
+            )
+
+    def included(self, flags: Array) -> Array:
+        """Flags by class, with those of the excluded classes cleared."""
+        return without_classes(flags, naming.as_list(self.exclude_classes or ()))
+
+    def guess_classes(self, weight: Array) -> list[Array]:
+        commonest = (weight * self.included(weight > 0)).argmax(1)
+        return [*super().guess_classes(weight), commonest]
+
+
+@options
+class ClassAverage(ClassMean):
     """A formula of each class's `Counts`, averaged over the classes present or predicted.
 
     `average` is "macro" (evenly), "weighted" (by support) or "micro" (the counts pooled).
@@ -110,13 +141,16 @@ class ClassAverage(CategoricalMetric):
         raise NotImplementedError
 
     def formula(self, totals: ClassTotals) -> Array:
+        scored = self.included(totals.scored)
         if self.average == "micro":
-            return self.of_counts(Counts(*((n * totals.scored).sum(-1) for n in totals.counts)))
-        weights = totals.scored if self.average == "macro" else totals.labelled
-        return ratio((self.of_counts(totals) * weights).sum(-1), weights.sum(-1))
+            value = self.of_counts(Counts(*((n * scored).sum(-1) for n in totals.counts)))
+        else:
+            weights = scored if self.average == "macro" else totals.labelled * scored
+            value = ratio((self.of_counts(totals) * weights).sum(-1), weights.sum(-1))
+        return where(scored.any(-1), value) if self.exclude_classes else value
 
     def by_class(self, totals: ClassTotals) -> Array:
-        return where(totals.scored, self.of_counts(totals))
+        return where(self.included(totals.scored), self.of_counts(totals))
 
 
 @register()
@@ -148,11 +182,12 @@ class TopKAccuracy(CategoricalMetric):
 
 
 @register()
-class CategoricalBalancedAccuracy(CategoricalMetric):
+class CategoricalBalancedAccuracy(ClassMean):
     """The mean recall of the classes that are present."""
 
     def formula(self, totals: ClassTotals) -> Array:
-        return mean_of_defined(ratio(totals.tp, totals.labelled, math.nan))
+        present = self.included(totals.labelled > 0)
+        return mean_of_defined(where(present, ratio(totals.tp, totals.labelled)))
 
 
 @register()
@@ -180,6 +215,17 @@ class CategoricalF1(ClassAverage, Smoothed):
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.f_beta(counts, 1, self.eps)
+
+
+@register("dice")
+@options
+class CategoricalDice(CategoricalF1):
+    """F1, averaged over the classes of each image or volume, and then over those.
+
+    For inputs of (rows, classes, height, width), set `class_dim=1`.
+    """
+
+    per_sample: bool = field(default=True, repr=False)
 
 
 @register()

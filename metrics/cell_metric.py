@@ -18,6 +18,7 @@ from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.maths import Array, mean_of_defined, where
 from lightmeter.metrics.metric import Direction, Metric, call
+from lightmeter.metrics.per_sample import PerSample
 from lightmeter.metrics.statistics import State, Statistic
 
 Class = TypeVar("Class", bound=type)
@@ -48,15 +49,17 @@ class CellMetric(Metric):
 
     Without `tasks` all cells are pooled, and `task_weights` multiply their weights. With a count
     or names, each column of the targets is scored, and the defined scores are averaged by
-    `task_weights`.
+    `task_weights`. With `per_sample`, each row is scored alone, and the defined scores are averaged
+    by `sample_weight`.
     """
 
     tasks: int | str | Sequence[str] | None = field(default=None, repr=False)
     task_weights: float | Sequence[float] | None = field(default=None, repr=False)
+    per_sample: bool = field(default=False, repr=False)
 
     has_lanes = True
     differentiable: ClassVar[bool] = False
-    kind: ClassVar[str | None] = None  # "binary", "multiclass" or "regression", for a report
+    kind: ClassVar[str | None] = None  # of problem, which tells a report what to show
     uses_soft_targets: ClassVar[bool] = False  # as they are, and not by their largest class
     is_unbeatable: ClassVar[bool] = False  # whether some constant is perfect at it on any data
 
@@ -75,6 +78,7 @@ class CellMetric(Metric):
         return super().__new__(cls, *args, **options)
 
     def __post_init__(self) -> None:
+        self._set_flag("per_sample")
         if isinstance(self.tasks, str) and naming.folded(self.tasks) == "pooled":
             self._set(tasks="pooled")
         elif self.tasks is not None:
@@ -142,6 +146,11 @@ class CellMetric(Metric):
         """How this metric reads a batch."""
         return Reader(**self.reading)
 
+    @property
+    def overall(self) -> Any:
+        # Counts are totals, however their rows are told apart.
+        return PerSample(self) if self.per_sample and not self.is_count else self
+
     def evaluate(
         self,
         census: State,
@@ -153,8 +162,8 @@ class CellMetric(Metric):
 
         A lane is NaN if it has no cells, or met a NaN prediction.
         """
-        formula = formula or self.formula
-        values = formula(*summaries) if self._is_built_in else self.applied(formula, summaries)
+        formula = formula or (self.overall if self.per_sample else self).formula
+        values = formula(*summaries) if self.is_built_in else self.applied(formula, summaries)
         if (defined := census.get("clean" if self.is_count else "defined")) is not None:
             values = arrays.map_arrays(
                 lambda lanes: where(defined.reshape(-1, *[1] * (lanes.ndim - 1)), lanes), values
@@ -177,6 +186,10 @@ class CellMetric(Metric):
 
     def by_class(self, *summaries: Any, **_: Any) -> Array | None:
         """The value per lane and class, NaN for a class left out; None if it has no classes."""
+        return None
+
+    def is_scored(self, *summaries: Any, **_: Any) -> Array | None:
+        """With `per_sample`, which rows have a score, if more lack one than those that are NaN."""
         return None
 
     def guess_statistics(self) -> Sequence[Statistic]:

@@ -16,7 +16,11 @@ KINDS = {
     "regression": ("", ("rmse", "mae", "r2")),
     "multitask": ("", ("rmse", "mae", "r2")),
     "spectral": ("", ("sid", "earthmovers")),
+    "segmentation": ("categorical_", ("dice", "iou", "accuracy")),
+    "binary_segmentation": ("binary_", ("dice", "iou", "precision", "recall")),
+    "retrieval": ("retrieval_", ("ndcg", "mrr", "recall", "hit_rate")),
 }
+_DEFAULT_OPTIONS = {"segmentation": {"class_dim": 1}, "retrieval": {"k": 10}}
 
 
 def stack_of(
@@ -25,7 +29,8 @@ def stack_of(
     """A stack from a list of members or a mapping of them by key, or else the kind's defaults.
 
     With a `kind`, "f1" is that kind's F1. Each metric chosen by name gets those `options` that it
-    has, and `{name: {option: value}}` gives it its own.
+    has, and `{name: {option: value}}` gives it its own. "recall@20" has k=20, and is called
+    "recall_at_20".
 
     >>> stack_of(["f1", {"top_k_accuracy": {"k": 3}}], "multiclass", {"mask_target": -100}).keys()
     ['f1', 'top_k_accuracy']
@@ -44,8 +49,11 @@ def stack_of(
         known.update(naming.option_names(MetricRegistry[name]) or shared)
     naming.refuse_unknown("A metric", shared, sorted(known))
     shared |= {"multilabel": True} if kind == "multilabel" else {}
+    shared = _DEFAULT_OPTIONS.get(kind or "", {}) | shared
 
     def chosen(name: str, own: Mapping[str, Any]) -> Any:
+        name, at, k = name.partition("@")
+        own = {**own, "k": k} if at else own
         full_name = prefix + name if prefix + name in MetricRegistry else name
         if full_name not in MetricRegistry:
             short = [known[len(prefix) :] for known in MetricRegistry if known.startswith(prefix)]
@@ -58,6 +66,8 @@ def stack_of(
         metric = MetricRegistry.create(full_name, **{**inherited, **own})
         if full_name != name:
             vars(metric)["alias"] = metric.alias[len(prefix) :]
+        if at:
+            vars(metric)["alias"] = f"{metric.alias.removesuffix('_at_k')}_at_{vars(metric)['k']}"
         return metric
 
     members = []

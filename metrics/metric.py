@@ -84,13 +84,18 @@ class Metric(Measure, naming.Spellchecked):
     is_count: ClassVar[bool] = False  # Counts are float64, which is exact up to 2**53.
     has_lanes: ClassVar[bool] = False  # whether `evaluate` gives a value for each group
     may_round: ClassVar[bool] = False  # whether it can go on in bins, and has an `error_bound`
-    _is_built_in: ClassVar[bool] = True
+    is_built_in: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
-        cls._is_built_in = cls.__module__.startswith("lightmeter.")
-        cls.may_round = cls.may_round and cls._is_built_in
+        cls.is_built_in = cls.__module__.startswith("lightmeter.")
+        cls.may_round = cls.may_round and cls.is_built_in
         if "alias" not in vars(cls):
             cls.alias = naming.snake_case(cls.__name__)
+
+    @property
+    def overall(self) -> Any:
+        """Whose statistics and formulas give its value over many rows: by default, its own."""
+        return self
 
     def forward(self, inputs: Any, targets: Any, **extras: Any) -> Any:
         """The value for one batch."""
@@ -117,7 +122,7 @@ class Metric(Measure, naming.Spellchecked):
 
     def applied(self, formula: Callable[..., Any], summaries: Sequence[Any]) -> Any:
         """One of its formulas on some summaries. A user's is given tensors, which are its own."""
-        if self._is_built_in:
+        if self.is_built_in:
             return formula(*summaries)
         device = arrays.device_of(summaries)
         value = formula(*arrays.map_arrays(lambda a: arrays.as_tensor(a).clone(), summaries))

@@ -24,6 +24,13 @@ class Smoothed(CellMetric):
             )
 
 
+class Finding(CellMetric):
+    """A formula without true negatives, which cannot score a row that has nothing else."""
+
+    def is_scored(self, counts: Outcomes) -> Array:
+        return counts.labelled + counts.predicted > 0
+
+
 @options
 class Beta(CellMetric):
     """Recall counts `beta` times as much as precision."""

@@ -63,7 +63,7 @@ class BinaryCrossEntropy(BinaryMetric):
     differentiable = uses_soft_targets = True
 
     def statistic(self) -> Statistic:
-        return _mean(self, "binary_cross_entropy", _binary_surprise)
+        return _mean(self, "binary_cross_entropy", binary_surprise)
 
 
 @register()
@@ -95,7 +95,7 @@ class CategoricalCrossEntropy(ClassProbabilityMetric):
     differentiable = uses_soft_targets = True
 
     def statistic(self) -> Statistic:
-        return _mean(self, "cross_entropy", _surprise)
+        return _mean(self, "cross_entropy", surprise)
 
     def guesses(self, totals: ClassTotals) -> list[Array]:
         """Always the classes' shares. This is in closed form, for whole vocabularies."""
@@ -153,8 +153,10 @@ def _binary_squared_gap(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     return gap, gap
 
 
-def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
-    def surprise(positive: Array) -> Array:
+def binary_surprise(cells: Cells, from_logits: bool) -> Array:
+    """Each binary cell's cross-entropy."""
+
+    def of_label(positive: Array) -> Array:
         if not from_logits:
             scores = arrays.real(cells.inputs)
             return -library(scores).log(abs(scores - arrays.real(~positive)))
@@ -163,13 +165,15 @@ def _binary_surprise(cells: Cells, from_logits: bool) -> Array:
         return cells.matrix(-torch.nn.functional.logsigmoid(margin))
 
     if cells.soft is None:
-        return surprise(cells.targets)
+        return of_label(cells.targets)
     # The other class has the lesser share. Where that is 0, its surprise may be infinite.
     other = arrays.real(cells.cleaned(library(cells.soft).minimum(cells.soft, 1 - cells.soft)))
-    return (1 - other) * surprise(cells.targets) + other * surprise(cells.targets ^ (other > 0))
+    return (1 - other) * of_label(cells.targets) + other * of_label(cells.targets ^ (other > 0))
 
 
-def _surprise(cells: Cells, from_logits: bool) -> Array:
+def surprise(cells: Cells, from_logits: bool) -> Array:
+    """Each cell's cross-entropy. It reads every score, so it is worked out once for a batch."""
+
     def log_probability(scores: Tensor, labels: Tensor) -> Tensor:
         scores = _below_best(scores) if from_logits else scores
         if labels.is_floating_point():  # A class without a share may have a probability of 0.
@@ -179,7 +183,10 @@ def _surprise(cells: Cells, from_logits: bool) -> Array:
         own = own - scores.exp().sum(1, keepdim=True).log() if from_logits else own.log()
         return (own * labels).sum(1) if labels.is_floating_point() else own
 
-    return -cells.map_scores(log_probability, soft=True)
+    memo, key = cells.batch.memo, (surprise, from_logits, cells.layout, cells.tasks)
+    if key not in memo:
+        memo[key] = -cells.map_scores(log_probability, soft=True)
+    return memo[key]
 
 
 def _squared_distance(cells: Cells, from_logits: bool) -> Array:

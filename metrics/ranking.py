@@ -6,8 +6,9 @@ from dataclasses import field
 
 from lightmeter import naming
 from lightmeter.metrics.binary import BinaryMetric
+from lightmeter.metrics.categorical import ClassMean
 from lightmeter.metrics.cell_metric import CellMetric, options
-from lightmeter.metrics.maths import Array, mean_of_defined, ratio
+from lightmeter.metrics.maths import Array, mean_of_defined, ratio, where
 from lightmeter.metrics.probabilistic import ClassProbabilityMetric
 from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import (
@@ -113,7 +114,7 @@ class BinaryArea(Area, BinaryMetric):
 
 
 @options
-class ClassArea(Area, ClassProbabilityMetric):
+class ClassArea(Area, ClassProbabilityMetric, ClassMean):
     """An area for each class against the rest, averaged over the classes where it is defined.
 
     `average` is "macro" or "weighted". `from_logits` applies softmax before ranking.
@@ -135,11 +136,15 @@ class ClassArea(Area, ClassProbabilityMetric):
         return BinnedScores(self.reader, self.bins, self.from_logits)
 
     def by_class(self, curve: Curve) -> Array:
-        return self.area(curve).reshape(-1, curve.classes)
+        return self._by_class(self.area(curve), curve)
 
     def averaged(self, areas: Array, curve: Curve) -> Array:
         support = None if self.average == "macro" else curve.positives.reshape(-1, curve.classes)
-        return mean_of_defined(areas.reshape(-1, curve.classes), support)
+        return mean_of_defined(self._by_class(areas, curve), support)
+
+    def _by_class(self, areas: Array, curve: Curve) -> Array:
+        areas = areas.reshape(-1, curve.classes)
+        return where(self.included(areas == areas), areas)
 
 
 @register("binary_roc")

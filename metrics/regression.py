@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Collection, Sequence
+from dataclasses import field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -145,7 +146,7 @@ class MAE(ConvexError):
     def statistic(self) -> Statistic:
         reads = BOUNDS if self.bounded else ()
         key = Key("absolute_error", {"bounded": self.bounded})
-        return Mean(self.reader, _absolute_error, (self.bounded,), reads, cellwise=True, key=key)
+        return Mean(self.reader, absolute_error, (self.bounded,), reads, cellwise=True, key=key)
 
 
 @register()
@@ -154,6 +155,31 @@ class RMSE(MSE):
 
     def formula(self, mean: Array) -> Array:
         return root(mean)
+
+
+@register()
+@options
+class PSNR(MSE):
+    """The peak signal-to-noise ratio of each image, in decibels: 10 log10(data_range² / MSE).
+
+    `data_range` is the greatest possible value less the least. A perfect image scores inf.
+    """
+
+    data_range: float | None = None
+    per_sample: bool = field(default=True, repr=False)
+
+    direction = Direction.MAXIMIZE
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data_range is None:
+            raise TypeError(
+                "PSNR needs data_range: 1 for images from 0 to 1, 2 from -1 to 1, or 255 for bytes."
+            )
+        self._set_number("data_range", sys.float_info.min, sys.float_info.max)
+
+    def formula(self, mean: Array) -> Array:
+        return 20 * math.log10(self.data_range or 1) - 10 * library(mean).log10(mean)
 
 
 @register()
@@ -197,7 +223,7 @@ class Agreement(RegressionMetric):
         return Moments(self.reader)
 
     def check(self, batch: Batch, layout: Layout) -> None:
-        if self.tasks is None and layout.columns > 1:
+        if self.tasks is None and layout.columns > 1 and not self.per_sample:
             raise ValueError(
                 f"{self.alias} was given {layout.columns} columns. Set tasks={layout.columns} to "
                 "score each and average, or tasks='pooled' to treat them as one."
@@ -270,7 +296,8 @@ def _squared_error(cells: Cells, bounded: bool) -> tuple[Array, Array]:
     return error, error
 
 
-def _absolute_error(cells: Cells, bounded: bool) -> Array:
+def absolute_error(cells: Cells, bounded: bool) -> Array:
+    """Each cell's; if `bounded`, none on the far side of a bound."""
     return arrays.on_all_cores(abs, _error(cells, bounded))
 
 

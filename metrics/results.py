@@ -12,12 +12,13 @@ from torch import Tensor
 from lightmeter.metrics.engine.head import Member, Name
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.maths import mean_of_defined
+from lightmeter.metrics.statistics import DefinedMeans
 from lightmeter.metrics.tensordict import TensorDict
 
 
 @dataclass
 class Score:
-    """A metric's value, the weight of the cells behind it, and its parts (NaN if undefined)."""
+    """A metric's value, the weight of its cells or rows, and its parts (NaN if undefined)."""
 
     metric: Any
     value: Any  # a float; for counts, a mapping of them or a matrix as lists
@@ -29,6 +30,7 @@ class Score:
     support_by_task: dict[str, float] = field(default_factory=dict)
     support_by_group: dict[str, float] = field(default_factory=dict)
     error_bound: float | None = None  # the most that rounding the scores may have moved the value
+    by_quantile: dict[str, float] = field(default_factory=dict)
 
     def add_parts(
         self, overall: Sequence[Any], grouped: Sequence[Any] | None, groups: Sequence[str]
@@ -37,17 +39,26 @@ class Score:
         metric, (census, *summaries) = self.metric, overall
         if not metric.has_lanes:
             return
-        self.support = float(census["support"].sum())
-        if (by_class := metric.applied(metric.by_class, summaries)) is not None:
+        self.support = float(_support(*overall).sum())
+        if (by_class := metric.applied(metric.overall.by_class, summaries)) is not None:
             spoilt = math.nan if np.any(census.get("nans", 0)) else 0
-            self.by_class = (mean_of_defined(by_class.T) + spoilt).tolist()
+            values = (mean_of_defined(by_class.T) + spoilt).tolist()
+            if quantiles := getattr(metric, "quantile_names", None):
+                self.by_quantile = dict(zip(quantiles, values, strict=True))
+            else:
+                self.by_class = values
         if tasks := metric.task_names:
             self.by_task = _by_name(tasks, metric.evaluate(*overall, by_task=True))
-            self.support_by_task = _by_name(tasks, census["support"])
+            self.support_by_task = _by_name(tasks, _support(*overall))
         if grouped:
             self.by_group = _by_name(groups, metric.evaluate(*grouped))
-            support = grouped[0]["support"].reshape(len(groups), -1).sum(1)
+            support = _support(*grouped).reshape(len(groups), -1).sum(1)
             self.support_by_group = _by_name(groups, support)
+
+
+def _support(census: Any, summary: Any, *_: Any) -> Any:
+    """Per lane, the weight of the rows or queries that had a score, or else of the cells."""
+    return summary.weight[:, 0] if isinstance(summary, DefinedMeans) else census["support"]
 
 
 def as_scores(members: Sequence[Member], summaries: Mapping[Name, list[Any]]) -> dict[Name, Score]:
@@ -59,7 +70,7 @@ def as_scores(members: Sequence[Member], summaries: Mapping[Name, list[Any]]) ->
             value, at = metric.evaluate(*own), 0 if metric.has_lanes else ()
             is_plain = type(value) is np.ndarray and value.dtype == float
             score.value = value[at].tolist() if is_plain else _plain(value, at)
-            if metric.may_round and own[-1].is_rounded:
+            if metric.may_round and not metric.per_sample and own[-1].is_rounded:
                 score.error_bound = _plain(metric.evaluate(*own, formula=metric.error_bound), at)
     return found
 

@@ -89,7 +89,7 @@ class Running:
         """By the keys that lead to each metric, its value, support and parts."""
         snapshot = self.snapshot().to(None)
         scores = snapshot.scores(parts)
-        snapshot.check_signed_labels()
+        snapshot.check_doubts()
         return scores
 
     def reset(self) -> None:

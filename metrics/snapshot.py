@@ -17,6 +17,7 @@ from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.head import Member, Name, States
 from lightmeter.metrics.engine.means import Means
 from lightmeter.metrics.engine.plan import Plan
+from lightmeter.metrics.engine.ragged import padded
 from lightmeter.metrics.engine.statistic import Statistic
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.results import Score, as_scores, as_tensors
@@ -173,8 +174,9 @@ class Snapshot(NamedTuple):
 
     def _with_backlog(self, name: Name, backlog: Backlog) -> "Snapshot":
         found, head = self, self.plan.heads[name]
-        for form, copies in batches_of(backlog):
-            found = found._with(name, head.reduce(*form.join(copies), form.block), form.device)
+        batches = [(form, *form.join(copies)) for form, copies in batches_of(backlog)]
+        for form, batch, readers in padded(batches) if head.is_cellwise else batches:
+            found = found._with(name, head.reduce(batch, readers, form.block), form.device)
         return found
 
     def reduced(self) -> "Snapshot":
@@ -265,6 +267,12 @@ class Snapshot(NamedTuple):
         with arrays.quietly():
             return None if state is None else statistic.finish(state)
 
+    def summaries_of(self, head: Name, kind: type[Statistic]) -> list[Any]:
+        """The summaries of those of a head's statistics that are of a kind, and were gathered."""
+        own = self.reduced()
+        found = (own.summary(head, s) for s in self.plan.heads[head].keys if isinstance(s, kind))
+        return [summary for summary in found if summary is not None]
+
     def summaries(self, name: Name) -> list[Any]:
         """The census of the member of this name and its formula's summaries; none without rows."""
         for head in self.plan.heads.values():
@@ -291,20 +299,14 @@ class Snapshot(NamedTuple):
 
         return resample
 
-    def check_signed_labels(self, refused_from: float = math.inf) -> None:
-        """Warn of labels of -1 and 1, which lose their negatives; raise, from so many positives."""
+    def check_doubts(self, refused_from: float = math.inf) -> None:
+        """Warn of data that is likely misread, such as labels of -1 and 1; raise, from so much."""
         for name, states in self.to(None).states.items():
-            for state in filter(None, states.values()):
-                if state.get("minus_ones") and not state.get("zeros") and state["support"].sum():
-                    message = (
-                        f"{self.plan.heads[name].prefix}The targets have -1 and 1 but no 0. Every "
-                        "-1 was dropped as missing (mask_target), so only positives were scored. "
-                        "If -1 means negative, pass `targets > 0`; if missing, pass a `mask`."
-                    )
-                    if state["support"].sum() >= refused_from:
-                        raise ValueError(message)
-                    warnings.warn(message, stacklevel=3)
-                    break
+            for message, support in self.plan.heads[name].doubts(states):
+                if support >= refused_from:
+                    raise ValueError(message)
+                warnings.warn(message, stacklevel=3)
+                break
 
     # Plain data
 

@@ -42,7 +42,7 @@ class SpectralMetric(RegressionMetric):
 
     threshold: float | None = field(default=None, repr=False)
 
-    kind = None
+    kind = "spectral"
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -8,7 +8,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter.callbacks import lightning
-from lightmeter.callbacks.monitor import keys, padding, publisher
+from lightmeter.callbacks.monitor import ids, keys, padding, publisher
 from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import listeners
@@ -16,6 +16,7 @@ from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics import Bootstrap, Snapshot
 from lightmeter.metrics.ranks import Ranks
+from lightmeter.metrics.statistics import ROW_KEYS, WorstRows
 
 
 class Evaluation:
@@ -35,6 +36,13 @@ class Evaluation:
         ]
         self._counters = [RowCounter(loader) for loader in self._loaders.values()]
         self._is_one_stream = len(self._loaders) == 1
+        heads = [*dict.fromkeys(head for head, each in extra if isinstance(each, WorstRows))]
+        share = trainer.distributed_sampler_kwargs or {}
+        self._keys = [
+            ids.RowKeys(loader, heads, share.get("rank", 0), share.get("num_replicas", 1))
+            for loader in self._loaders.values()
+            if heads
+        ]
 
     def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
         """Take in a batch. `loader` is None when there is one, or they are read side by side."""
@@ -48,8 +56,13 @@ class Evaluation:
         step = self.spec.read(outputs, batch, self._module, self._counters[at])
         if step is None:
             return
+        has_rows = step.preds is not None and step.targets is not None
+        if self._keys and has_rows:
+            self._keys[at].forget(self._snapshots[at])
+            number = batch_idx if len(read) == 1 and batch is not None else None
+            step.extras[ROW_KEYS] = self._keys[at].of(step.targets, step.ids, number)
         self._snapshots[at] = step.added_to(self._snapshots[at])
-        if self._bootstraps and step.preds is not None and step.targets is not None:
+        if self._bootstraps and has_rows:
             self._bootstraps[at].update(step.preds, step.targets, **step.extras)
 
     def close(self, trainer: Trainer, had_results: bool) -> list[Results]:
@@ -79,6 +92,8 @@ class Evaluation:
                     keys.epoch_results(snapshot, means, self.stage, stem, spec.classes, intervals)
                 )
                 found[-1].loader = name
+                if self._keys:
+                    found[-1].ids = ids.merged(self.ranks.gathered(self._keys[at].ids(snapshot)))
         return found
 
 

@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightmeter import naming
+from lightmeter.callbacks.monitor.ids import Ids
 from lightmeter.metrics import Direction, Metric, Score
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
 
 MAX_UNNAMED_CLASSES = 100
 MOVED = "lightmeter/"  # before a key of ours that the module logs too
 _FAMILY = re.compile(
-    "_(by_(class|task|group)/.*|ci_(low|high)|worst_group|scored_[a-z]+|error_bound)$", re.DOTALL
+    "_(by_(class|task|group|quantile)/.*|ci_(low|high)|worst_group|scored_[a-z]+|error_bound)$",
+    re.DOTALL,
 )
 
 
@@ -31,6 +33,7 @@ class Results:
     breakdowns: dict[str, float] = field(default_factory=dict)  # for the loggers only
     moved: set[str] = field(default_factory=set)  # the headlines that the module logs too
     modules_own: dict[str, float] = field(default_factory=dict)  # all it logged in an evaluation
+    ids: dict[Name, Ids] = field(default_factory=dict)  # of each head's worst rows
 
     @property
     def members(self) -> list[Member]:
@@ -79,7 +82,7 @@ def epoch_results(
     """An epoch's values and their parts. `classes` has the class names of each head."""
     is_scored = stage != "train" or not snapshot.is_empty
     results = Results(stage, stem, snapshot, snapshot.scores() if is_scored else {})
-    snapshot.check_signed_labels(refused_from=8)  # Fewer may lack a 0 by chance.
+    snapshot.check_doubts(refused_from=8)  # Fewer may lack a 0 by chance.
     results.headlines.update((stem + name, value) for name, value in means.items())
     for head, name, _ in snapshot.members if is_scored else ():
         score, key = results.scores[name], stem + "/".join(name)
@@ -125,6 +128,7 @@ def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tu
     if score.by_class and (classes or len(score.by_class) <= MAX_UNNAMED_CLASSES):
         named = dict(zip(class_names(score, classes), score.by_class, strict=True))
         yield from _scalars(f"{key}_by_class", named)
+    yield from _scalars(f"{key}_by_quantile", score.by_quantile)
     yield from _scalars(f"{key}_by_task", score.by_task)
     yield from _scalars(f"{key}_by_group", score.by_group)
     if score.metric.is_count:

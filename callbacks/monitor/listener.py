@@ -14,6 +14,8 @@ from lightmeter.metrics.statistics import Statistic
 class Listener(LightCallback):
     """A callback that each monitor calls, on every rank, before anything is checkpointed."""
 
+    names_rows = False  # whether it may ask for `WorstRows`, and so must know which row is which
+
     def extra_members(self, spec: Spec) -> Iterable[Member]:
         """More metrics to log, for the pass of "val" or "test" that is about to start."""
         return ()

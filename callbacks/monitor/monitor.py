@@ -13,7 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightmeter import naming
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.lightning import AfterHook, LightCallback
-from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
+from lightmeter.callbacks.monitor import choices, evaluation, ids, padding, pairings
 from lightmeter.callbacks.monitor.evaluation import Evaluation
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.known import KnownKeys
@@ -46,7 +46,7 @@ class MetricMonitor(LightCallback):
             or one per head.
         targets: Likewise.
         extras: Paths of keywords that the step does not return under their own name, such as
-            `mask`, `loss` or `batch_size`. Any other name is a term's.
+            `mask`, `ids`, `loss` or `batch_size`. Any other name is a term's.
         classes: Names for the values by class; with heads, by head.
         groups: Names for the integer ids that the step returns as `groups`.
         target_mean: What was subtracted to standardise the targets.
@@ -140,6 +140,8 @@ class MetricMonitor(LightCallback):
             self._check_pairings(trainer)
         self._training.ranks = _ranks_of(trainer)
         self._can_meet = self._is_starting = True
+        if any(listener.names_rows for listener in listeners(trainer)):
+            lightning.wrap_evaluation_loaders(trainer, ids.recorded)
         if self.drop_padding and trainer.world_size > 1:
             unpadded = functools.partial(padding.unpadded, self._training.ranks)
             lightning.wrap_evaluation_loaders(trainer, unpadded)

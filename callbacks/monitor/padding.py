@@ -21,13 +21,14 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from lightmeter.callbacks.monitor.ids import RecordedBatches
 from lightmeter.metrics.ranks import Ranks
 
 Batches: TypeAlias = list[list[Any]]  # of indices into the data set
 _MULTIPLE = 64  # A sampler may pad each rank to whole batches, or to a multiple of up to this.
 
 
-class UnpaddedBatches:
+class UnpaddedBatches(RecordedBatches):
     """A rank's batches without its repeated rows.
 
     All ranks must run as many batches. So one that is left empty takes a row from an earlier one,
@@ -35,10 +36,11 @@ class UnpaddedBatches:
     """
 
     def __init__(self, batches: Any, sampler: Any, rows: int, ranks: Ranks) -> None:
-        self.batches, self.own_sampler, self.rows, self.ranks = batches, sampler, rows, ranks
+        super().__init__(batches)
+        self.own_sampler, self.rows, self.ranks = sampler, rows, ranks
         self.ignored: set[int] = set()
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def deal(self) -> Iterator[list[Any]]:
         is_standard, is_in_order = (
             _is_standard(self.own_sampler),
             type(self.batches) is BatchSampler,
@@ -62,12 +64,6 @@ class UnpaddedBatches:
                 batches[at] = padded[at][:1]
                 self.ignored.add(at)
         yield from batches
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "batches"), name)
 
 
 def unpadded(ranks: Ranks, loader: Any) -> Any:

@@ -55,7 +55,8 @@ class Spec:
             if self.shift:
                 step.targets, step.extras = shifted(step.targets, step.extras, self.shift)
             if self.units:
-                step.preds, step.targets = map(self.units.restored, (step.preds, step.targets))
+                step.preds = self.units.restored(step.preds, are_preds=True)
+                step.targets = self.units.restored(step.targets, are_preds=False)
         return step
 
     def check(self, snapshot: Snapshot, is_window: bool = False) -> None:

@@ -35,6 +35,7 @@ class Step:
     means: dict[str, Any]  # the loss and the terms
     weight: Any  # of those
     hidden: tuple[str, ...] = ()  # those that are terms only if another batch says so
+    ids: Any = None
 
     def added_to(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with this batch too."""
@@ -90,13 +91,15 @@ class Paths:
         self._is_strict, self._may_be_bare = is_strict, may_be_bare
         self._paths: dict[str, Any] = {name: _path(path) for name, path in given.items()}
         self._used = {p.keys[0] for p in self._each(*given) if p.root == "outputs" and p.keys}
-        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named}]
+        self._terms = [name for name in given if name not in {*_RESERVED, *keywords.named, "ids"}]
         for name in () if keywords.is_open else self._terms:
             if name == "groups" or _is_near(name, {*keywords.named, *_RESERVED} - {"loss"}):
                 raise TypeError(f"`extras` has no option {name!r}. {self._hint(name)}")
         self._unscored = [name for name in given if name in ("loss", "batch_size", *self._terms)]
         own = given if keywords.own is None else (*keywords.own, *_SCORED)
-        self._scoring = [name for name in given if name in own and heads is not None]
+        self._passes_ids = keywords.own is None or "ids" in keywords.own
+        self._ids = () if stage == "train" else ("ids",)  # They name an evaluation's worst rows.
+        self._scoring = [name for name in given if name in (*own, *self._ids) and heads is not None]
         each = self._each(*dict.fromkeys([*self._scoring, *self._unscored]))
         self.into_module = [path for path in each if isinstance(path, SubmodulePath)]
         needed = _SCORED if heads is not None else self._unscored if is_strict else ()
@@ -141,6 +144,8 @@ class Paths:
         if weight is None:
             weight = rows or count(batch) or 1
         step = Step(preds, targets, found, {} if loss is None else {"loss": loss}, weight)
+        if "ids" in found:
+            step.ids = found["ids"] if self._passes_ids else found.pop("ids")
         if route.others:
             self._found_terms.among(named, route.others, step)
         if found:
@@ -164,7 +169,7 @@ class Paths:
             del returned["loss"]
         free = [key for key in known if key not in _RESERVED | self._used]
         for key in free if is_scored else ():
-            if own is None or key in own:
+            if own is None or key in own or key in self._ids:
                 returned[key] = key
             elif key not in named and not any(key in each.others for each in self._routes.values()):
                 self._warn_if_near(key, outputs[key])

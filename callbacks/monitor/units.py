@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -40,6 +41,12 @@ class Units:
                 raise ValueError(
                     f"{metric.alias} scores labels, which have no target_mean or scale."
                 )
+        # These heads' predictions have an axis of quantiles after the targets' columns.
+        self._with_quantiles = {
+            own[0] if own else None
+            for own, _, metric in members
+            if len(getattr(metric, "quantile_names", ())) > 1
+        }
         self._found: dict[str | None, tuple[Tensor, Tensor]] = {}
 
     def look_up(self, trainer: Trainer) -> None:
@@ -61,19 +68,21 @@ class Units:
 
         self._found = {head: (find(m, 0), find(s, 1)) for head, (m, s) in self._given.items()}
 
-    def restored(self, values: Any) -> Any:
+    def restored(self, values: Any, are_preds: bool) -> Any:
         """Predictions or targets in the targets' own units."""
         if None in self._found:
-            return self._of(None, values)
-        return {head: self._of(head, own) for head, own in values.items()}
+            return self._of(None, values, are_preds)
+        return {head: self._of(head, own, are_preds) for head, own in values.items()}
 
-    def _of(self, head: str | None, values: Any) -> Any:
+    def _of(self, head: str | None, values: Any, are_preds: bool) -> Any:
         if values is None or head not in self._found:
             return values
         mean, scale = self._found[head]
         values = shaped = as_tensor(values, mean.device).detach()
         while shaped.ndim > 1 and shaped.shape[-1] == 1:
             shaped = shaped[..., 0]
+        if are_preds and head in self._with_quantiles and shaped.ndim > 1:
+            return torch.stack([self._of(head, each, False) for each in shaped.unbind(-1)], -1)
         if not {len(mean), len(scale)} <= {1, shaped.shape[-1] if shaped.ndim > 1 else 1}:
             raise ValueError(
                 f"There are {len(mean)} target means and {len(scale)} scales, for values of shape "

@@ -8,8 +8,9 @@ import numpy as np
 from lightmeter.callbacks.report.findings import Chart, printable
 from lightmeter.callbacks.report.heads import HeadResults, chart_statistics, decisions
 from lightmeter.callbacks.report.tables import names_for
-from lightmeter.metrics import BinaryAUROC
-from lightmeter.metrics.maths import Array, HostArray, ratio
+from lightmeter.metrics import BinaryAUROC, Direction
+from lightmeter.metrics.errors import scorer_of_rows
+from lightmeter.metrics.maths import Array, HostArray, mean_of_defined, ratio
 from lightmeter.metrics.statistics import Curve, KeptClassScores, State
 from lightmeter.metrics.statistics.sums import bin_of
 
@@ -32,7 +33,43 @@ def charts(
     bins = getattr(statistics.get("curve"), "bins", None)
     found["rounding"] = f"Scores rounded to {bins:,} steps." if bins else ""
     draw = {"binary": _of_decisions, "multiclass": _of_classes, "regression": _of_values}
-    return list(draw[head.metrics[0].kind](head, classes, found))
+    own = draw.get(head.metrics[0].kind, _of_queries)(head, classes, found)
+    return [*(_of_rows(head, classes, found["rows"]) if found["rows"] else ()), *own]
+
+
+def _of_rows(head: HeadResults, classes: Any, sample: State) -> Iterator[Chart]:
+    """How the rows' scores are spread, and the classes' mean scores."""
+    metric = scorer_of_rows(head.metrics)
+    name, score = next(each for each in head.scores.items() if each[1].metric is metric)
+    name, rows = _label(name), "Queries" if metric.kind == "retrieval" else "Rows"
+    is_drawn = (sample["weight"] > 0) & np.isfinite(sample["inputs"])
+    if len(values := sample["inputs"][is_drawn]):
+        is_share = metric.kind != "regression" and values.min() >= 0 and values.max() <= 1 + 1e-9
+        values, span = (values.clip(0, 1), (0, 1)) if is_share else (values.astype("f4"), None)
+        counts, edges = np.histogram(
+            values.astype(float), 20, span, weights=sample["weight"][is_drawn]
+        )
+        note = "Dashed: the mean." + (
+            "" if sample["is_whole"] else f" A sample of {len(values):,}."
+        )
+        mean = [[score.value, 0, score.value, 1]] if np.isfinite(score.value) else []
+        title = f"{rows} by score"
+        yield _chart("rows", title, "histogram", [name, rows], [[edges], [counts]], {}, note, mean)
+    if score.by_class:
+        sign = 1 if metric.direction is Direction.MAXIMIZE else -1
+        shown, note = _weakest(sign * np.array(score.by_class), MAX_BARS, "classes")
+        shown.sort(key=lambda at: sign * score.by_class[at])
+        names, bars = names_for(classes, len(score.by_class)), [score.by_class[at] for at in shown]
+        named = {at: names[at] for at in shown}
+        yield _chart("classes", "Classes by score", "bars", [name, "Class"], [[bars]], named, note)
+
+
+def _of_queries(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
+    model, guess = (mean_of_defined(found[use].values.T) for use in ("recall", "guess"))
+    if count := np.count_nonzero(np.diff(guess, prepend=0) > 0):  # The longest list may end sooner.
+        data = [[np.arange(count) + 1, line[:count]] for line in (model, guess)]
+        names = {0: "the model", 1: "a random order"}
+        yield _chart("recall", "Recall at k", "lines", ["k", "Recall"], data, names, "")
 
 
 def _of_decisions(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:

@@ -78,7 +78,7 @@ def _figure(chart: Chart, labels: list[str]) -> Figure:
         _matrix(axes, np.array(chart["data"][0]), labels, slanted)
     elif kind == "bars":
         axes.barh(range(len(labels)), chart["data"][0][0], tick_label=labels)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=chart["name"] == "confusion"))
         axes.invert_yaxis()
     else:
         _plot(axes, chart, labels)
@@ -105,8 +105,15 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
     look: dict[str, Any] = {"marker": "o" if chart["name"] == "calibration" else "", "ms": 4}
     if chart["kind"] == "points":
         look = {"marker": "o", "ms": 3.5, "linestyle": "", "alpha": 0.55, "mew": 0}
-    lines = [axes.plot(x, y, **look)[0] for x, y in chart["data"]]
-    if chart["kind"] == "lines" and chart["name"] != "cost":
+    if chart["kind"] == "histogram":
+        (edges,), (counts,) = chart["data"]
+        lines: list[Any] = [axes.stairs(counts, edges, fill=True, alpha=0.8)]
+    else:
+        lines = [axes.plot(x, y, **look)[0] for x, y in chart["data"]]
+    if chart["name"] == "recall":
+        axes.set_ylim(bottom=0)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    elif chart["kind"] == "lines" and chart["name"] != "cost":
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
     if chart["name"] == "cost" and 0 < 30 * min(costs := chart["data"][0][1]) < max(costs):
         axes.set_yscale("log")  # Acting on nobody would flatten the part that matters.
@@ -121,4 +128,5 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
     if labels and chart["kind"] == "points":
         axes.set_xlabel(f"{chart['axes'][0]}: {labels[0]}")
     elif labels:
-        axes.legend(lines, labels, loc="lower right" if chart["name"] == "roc" else "lower left")
+        corner: Any = {"roc": "lower right", "recall": "best"}.get(chart["name"], "lower left")
+        axes.legend(lines, labels, loc=corner)

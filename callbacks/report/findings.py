@@ -1,6 +1,8 @@
 """What a report says, as plain data: small enough for a checkpoint, and not yet drawn."""
 
-from typing import Literal, TypedDict
+from typing import Literal
+
+from typing_extensions import NotRequired, TypedDict
 
 
 class Line(TypedDict):
@@ -21,7 +23,7 @@ class Chart(TypedDict):
 
     name: str
     title: str
-    kind: Literal["lines", "points", "matrix", "bars"]
+    kind: Literal["lines", "points", "matrix", "bars", "histogram"]
     axes: list[str]
     labels: list[str]
     numbers: list[str]
@@ -31,12 +33,13 @@ class Chart(TypedDict):
 
 
 class Table(TypedDict):
-    """Values by class, task or group."""
+    """Values by class, task, group or quantile; or the worst rows."""
 
     name: str
     title: str
     columns: list[str]
     data: list[list[str | float]]
+    note: NotRequired[str]
 
 
 class HeadFindings(TypedDict):
@@ -83,3 +86,8 @@ def count_text(weight: float) -> str:
 def guess_text(line: Line) -> str:
     """The constant guess's score, marked if it is an estimate."""
     return "" if line["guess"] is None else "~" * line["is_estimate"] + score_text(line["guess"])
+
+
+def cell_text(value: str | float) -> str:
+    """An id, a label or a number, of one row."""
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -11,10 +11,14 @@ import numpy as np
 from lightmeter.callbacks.monitor.keys import Results, direction_of
 from lightmeter.metrics import BinaryCalibrationError, Direction, Score
 from lightmeter.metrics import statistics as s
+from lightmeter.metrics.errors import RowError, row_error, scorer_of_rows
 from lightmeter.metrics.maths import mean_of_defined
+from lightmeter.metrics.per_sample import PerSample
 from lightmeter.metrics.snapshot import Name
 
-_KINDS = ("multiclass", "binary", "regression")  # A head is of the first that a metric has.
+# A head is of the first that a metric has.
+_KINDS = ("retrieval", "multiclass", "binary", "regression")
+MAX_PLACES = 100  # of a list, in a chart
 _CURVES = (s.KeptScores, s.KeptClassScores, s.BinnedScores)
 
 
@@ -23,7 +27,8 @@ class HeadResults:
 
     def __init__(self, name: Name, results: Results) -> None:
         members = [member for member in results.members if member.head == name]
-        self.name, self.metrics = name, by_kind([member.metric for member in members])
+        self.every_metric = [member.metric for member in members]
+        self.name, self.metrics, self.ids = name, by_kind(self.every_metric), results.ids.get(name)
         self.scores: dict[str, Score] = {
             "/".join(member.name[len(name) :]): results.scores[member.name] for member in members
         }
@@ -46,10 +51,10 @@ class HeadResults:
             return None
         if metric.uses_soft_targets and self.summary(s.Census(metric.reader)).get("soft"):
             return None  # Only the largest classes were counted.
-        summaries = list(map(self.summary, metric.guess_statistics()))
+        summaries = list(map(self.summary, metric.overall.guess_statistics()))
         if not summaries or any(each is None for each in summaries):
             return None
-        if not (guesses := metric.guesses(*summaries)):
+        if not (guesses := metric.overall.guesses(*summaries)):
             return None
         best = (np.fmax if metric.direction is Direction.MAXIMIZE else np.fmin).reduce(guesses)
         weights = (
@@ -67,21 +72,54 @@ def by_kind(metrics: Sequence[Any]) -> list[Any]:
 
 def requests(metrics: Sequence[Any], from_logits: bool | str | None) -> Iterator[s.Statistic]:
     """All to gather for a head. It uses the metrics' own readers, so it refuses no batch."""
+    errors = [error.statistic for error in row_errors(metrics, from_logits)]
+    yield from errors
+    yield from (s.ScoreRange(each.reader) for each in errors[1:])
     if metrics := by_kind(metrics):
         yield from filter(None, chart_statistics(metrics, from_logits).values())
-        yield from (statistic for metric in metrics for statistic in metric.guess_statistics())
+        yield from (
+            statistic for metric in metrics for statistic in metric.overall.guess_statistics()
+        )
+
+
+def row_errors(metrics: Sequence[Any], from_logits: bool | str | None) -> list[RowError]:
+    """How to find a head's worst rows: both as of logits and of probabilities, if that is open."""
+    if (first := next(iter(by_kind(metrics)), scorer_of_rows(metrics))) is None:
+        return []
+    if (logits := declared_logits(metrics)) is None and isinstance(from_logits, bool):
+        logits = from_logits
+    found = row_error(first, metrics, logits is not False)
+    is_open = logits is None and found.from_logits is not None
+    return [found, row_error(first, metrics, False)] if is_open else [found]
 
 
 def chart_statistics(metrics: Sequence[Any], from_logits: bool | str | None) -> dict[str, Any]:
     """By its use, each statistic that the charts want; None where the scores do not allow it."""
+    scorer = scorer_of_rows(metrics)
+    rows = scorer and s.RowSample.of(*PerSample(scorer).statistics())
+    return {"rows": rows} | _by_kind(metrics, from_logits, is_per_sample=bool(scorer))
+
+
+def _by_kind(
+    metrics: Sequence[Any], from_logits: bool | str | None, is_per_sample: bool
+) -> dict[str, Any]:
     first, logits = metrics[0], declared_logits(metrics)
     reader = first.reader
+    if first.kind == "retrieval":
+        depth = max(each.k or MAX_PLACES for each in metrics if each.kind == "retrieval")
+        depth = min(max(depth, 10), MAX_PLACES)
+        return {
+            "recall": first.recall_curve(depth, False),
+            "guess": first.recall_curve(depth, True),
+        }
     if first.kind == "regression":
         return {"sample": s.ValueSample(reader), "moments": s.Moments(reader)}
     curve, calibration = _own(metrics, *_CURVES), _own(metrics, s.Calibration)
     if first.kind == "multiclass":
         pairs = _own(metrics, s.PairCounts) or s.FewPairCounts(reader)
-        sample = s.ClassSample(reader, from_logits if logits is None else logits)
+        logits_or_not = from_logits if logits is None else logits
+        # The curves of a few pixels would say little about images.
+        sample = s.ClassSample(reader, None if is_per_sample else logits_or_not)
         own = {"counts": s.ClassCounts(reader), "pairs": pairs, "sample": sample}
         return own | {"curve": curve, "calibration": calibration}
     if logits is not None:
@@ -122,5 +160,11 @@ def _own(metrics: Sequence[Any], *kinds: type) -> Any:
     def cells(statistic: Any) -> dict[str, Any]:
         return {**vars(statistic.reader), "probabilities": None, "from_logits": None}
 
-    own = [each for kind in kinds for m in metrics for each in m.statistics() if type(each) is kind]
+    own = [
+        each
+        for kind in kinds
+        for m in metrics
+        for each in m.overall.statistics()
+        if type(each) is kind
+    ]
     return next((each for each in own if cells(each) == cells(metrics[0])), None)

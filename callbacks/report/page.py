@@ -15,6 +15,7 @@ def render(title: str, passes: Sequence[Findings], pictures: Mapping[int, str]) 
     environment.filters.update(
         score=findings.score_text,
         amount=findings.count_text,
+        cell=findings.cell_text,
         guess=findings.guess_text,
         printable=findings.printable,
         warning=verdicts.warning,

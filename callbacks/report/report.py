@@ -22,7 +22,7 @@ from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
-from lightmeter.callbacks.report import charts, tables, trackers, verdicts
+from lightmeter.callbacks.report import charts, tables, trackers, verdicts, worst
 from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
 from lightmeter.callbacks.report.heads import HeadResults, requests
 from lightmeter.metrics.snapshot import Name
@@ -45,6 +45,8 @@ class MetricReport(Listener):
         max_figures: The most figures to draw for each of `fit`, `validate` and `test`.
         dirpath: The folder for `report.html`; by default the run's own.
     """
+
+    names_rows = True
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class MetricReport(Listener):
         hand_back(trainer, self, "path", "_name", "_found")
 
     def extra_statistics(self, spec: Spec) -> Iterator[tuple[Name, Statistic]]:
-        """What the charts and the constant guess need."""
+        """What the charts, the constant guess and the worst rows need."""
         for head in spec.heads if spec.stage in self.stages else ():
             yield from ((head, each) for each in requests(spec.metrics_of(head), self.from_logits))
 
@@ -192,7 +194,7 @@ def _of_head(
         route=list(head.name),
         notes=verdicts.notes(head),
         charts=charts.charts(head, classes, from_logits),
-        tables=list(tables.tables(head, classes)),
+        tables=[*tables.tables(head, classes), *worst.tables(head, classes, from_logits)],
     )
 
 

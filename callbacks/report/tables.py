@@ -1,4 +1,4 @@
-"""A head's values by class, task and group."""
+"""A head's values by class, task, group and quantile."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ MAX_ROWS = 1000
 
 
 def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
-    """Whichever of the three the head has."""
+    """Whichever of them the head has."""
     has_classes = head.metrics and head.metrics[0].kind == "multiclass" and not head.nans
     if has_classes and (totals := head.summary(ClassCounts(head.metrics[0].reader))):
         counts = Counts(*(count.sum(0) for count in totals.counts))
@@ -25,7 +25,9 @@ def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
         }
         columns = {k: np.where(totals.scored.any(0), v, np.nan) for k, v in columns.items()}
         for name, score in head.scores.items():
-            if score.by_class and name.removeprefix("categorical_") not in columns:
+            if score.by_class and score.metric.per_sample:
+                columns[f"{name} per sample" if name in columns else name] = score.by_class
+            elif score.by_class and name.removeprefix("categorical_") not in columns:
                 columns[name] = score.by_class
         yield _table("class", names_for(classes, len(counts.tp)), counts.labelled, columns)
     for kind in ("task", "group"):
@@ -38,6 +40,11 @@ def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
             _, support = next(iter(scores.values()))
             columns = {k: [v.get(part, np.nan) for part in support] for k, (v, _) in scores.items()}
             yield _table(kind, list(support), list(support.values()), columns)
+    if own := {name: score for name, score in head.scores.items() if score.by_quantile}:
+        first = next(iter(own.values()))
+        names = [*first.by_quantile]
+        columns = {k: [v.by_quantile.get(q, np.nan) for q in names] for k, v in own.items()}
+        yield _table("quantile", names, [first.support] * len(names), columns)
 
 
 def names_for(classes: Sequence[str] | None, count: int) -> Sequence[Any]:

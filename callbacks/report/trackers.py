@@ -61,7 +61,7 @@ def _tables(passes: Sequence[Findings]) -> Iterator[tuple[str, Table]]:
 
 def _as_json(table: Table) -> str:
     def cell(value: str | float) -> str | float | None:
-        if isinstance(value, str):
+        if isinstance(value, str | int):
             return value
         return float(f"{value:.6g}" if value % 1 else value) if math.isfinite(value) else None
 

@@ -23,7 +23,8 @@ from lightmeter.metrics.snapshot import Snapshot
 from lightmeter.metrics.statistics import Census, Statistic
 from lightmeter.metrics.statistics.cuts import Cuts, cuts_of_cells
 
-READING_OPTIONS = tuple(naming.option_names(BinaryMetric) or ())
+# Each row is one decision with its own costs, so there is nothing to score per sample.
+READING_OPTIONS = tuple(o for o in naming.option_names(BinaryMetric) or () if o != "per_sample")
 
 
 class BaseMetric(BinaryMetric):
@@ -179,7 +180,7 @@ class BaseMetric(BinaryMetric):
             if wrong := snapshot.summary((), Census(metric.reader)).get("bad_binary_labels"):
                 raise ValueError(_about_labels(int(wrong), arrays.as_tensor(y_score)))
             snapshot.check()
-            snapshot.check_signed_labels()
+            snapshot.check_doubts()
         return metric, Batch(y_score, y_true, extras), snapshot
 
     def _cells(self, batch: Batch) -> Cells:

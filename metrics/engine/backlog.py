@@ -73,9 +73,9 @@ class Form:
         if not any(arrays.home(t.device) or t.dtype in arrays.HALF_PRECISION for t in tensors):
             self._dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
         kinds = [(tensor.dtype, tensor.device) for tensor in (inputs, *tensors)]
+        self.kinds = repr((kinds, self._names, self._constants))
         # Forms with equal keys differ only in how many rows they have.
-        same = row_axes, self._best_along, self._shapes, kinds, self._names, self._constants
-        self.key = sys.intern(repr(same))
+        self.key = sys.intern(repr((row_axes, self._best_along, self._shapes, self.kinds)))
 
     def added(self, backlog: Backlog | None, x: Tensor, y: Tensor, extras: Any) -> Backlog:
         """The backlog with a copy of a batch, whose tensors the caller may go on to reuse."""

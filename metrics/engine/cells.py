@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +12,10 @@ from torch import Tensor
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.shapes import Layout, aligned
 from lightmeter.metrics.kernels import arrays, checks, sums
-from lightmeter.metrics.kernels.argmax import best_class
 from lightmeter.metrics.kernels.arithmetic import ratio
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
+from lightmeter.metrics.kernels.rankings import Candidates
 
 _SCORE_BYTES_AT_ONCE = {True: 1 << 22, False: 1 << 25}  # by whether they are on the CPU
 
@@ -30,19 +30,18 @@ class Cells:
     inputs: Array  # scores, or for classes the predicted labels
     labels: Array  # for classes, the targets as indices that are safe to look up
     best: Array  # for classes, the score of the predicted label
-    largest: Array  # for soft rows of classes, the share of the target
+    quantiles: Array  # for quantiles, all of the predictions, on a last axis
+    candidates: Candidates  # for queries
     support: Array  # the weight of each lane
+    peers: Collection[Any] = ()  # the statistics that are given these cells
 
     def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
         self.batch = batch
         self.layout = layout
         self.tasks = tasks
         self.lanes = tasks * groups
-        if layout.is_soft and layout.class_axis:
-            best = best_class(batch.targets, layout.class_axis)
-            self.largest, self.targets = map(self.matrix, best)
-        else:
-            self.targets = self.matrix(batch.targets)
+        # Targets that have the class axis too are left to their reader.
+        self.targets = self.matrix(self.shares[..., 0] if layout.is_soft else batch.targets)
         self.soft: Array | None = None  # binary targets between 0 and 1, as they were given
         self.valid: Array | None = None  # None: every cell counts
         self.weight: Array | None = None  # None: every valid cell counts once
@@ -104,10 +103,7 @@ class Cells:
         """The weight of the flagged cells in each lane; int64 without weights."""
         if self.weight is not None:
             return self.total(arrays.real(flags))
-        flags = flags if self.valid is None else flags & self.valid
-        if self.lane is None:
-            return sums.column_sums(flags)
-        return sums.sums_by_index((self.lane + 1) * flags, self.lanes + 1)[1:]
+        return self.by_lane(flags if self.valid is None else flags & self.valid)
 
     def sum(self, values: Array, times: Array | None = None) -> Array:
         """The weighted sum of `values * times` in each lane. Flags are counted."""
@@ -122,17 +118,37 @@ class Cells:
         """`sum`, of floats that are wide already and 0 in dropped cells."""
         if self.weight is not None:
             values, times = values if times is None else values * times, self.weight
+        return self.by_lane(values, times)
+
+    def totals(self, values: Array) -> Array:
+        """`total`, of several values per cell on a last axis, as (lanes, values)."""
+        return self.by_lane(values if self.weight is None else values * self.weight[..., None])
+
+    def by_lane(self, values: Array, times: Array | None = None) -> Array:
+        """The plain sum of `values * times` in each lane; int64 for flags."""
+        if values.ndim > 2:
+            size = values.shape[2]
+            if self.lane is None:
+                return sums.column_sums(values.reshape(-1, self.tasks * size)).reshape(-1, size)
+            index = self.lane[..., None] * size + arrays.arange(size, values)
+            return sums.sums_by_index(index, self.lanes * size, values).reshape(-1, size)
         if self.lane is None:
             return sums.column_sums(values, times)
+        if not arrays.is_floating(values):
+            return sums.sums_by_index((self.lane + 1) * values, self.lanes + 1)[1:]
         return sums.sums_by_index(
             self.lane, self.lanes, values if times is None else values * times
         )
+
+    def places(self, index: Array, size: int) -> Array:
+        """Indices below `size`, moved to the stretch of that size which is their lane's."""
+        return index + self.lane_of_cells * size
 
     def histogram(self, index: Array, size: int, values: Array | None = None) -> Array:
         """The weight (times `values`) at each index below `size`, as (lanes, size)."""
         weights, places = self.weight, self.lanes * size
         if self.lanes > 1:
-            index = index + self.lane_of_cells * size
+            index = self.places(index, size)
         if values is not None:
             values = self.cleaned(arrays.real(values))
             weights = values if weights is None else values * weights

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from lightmeter.metrics.engine.backlog import Form
 from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.readers import Reader
+from lightmeter.metrics.engine.rows import Rows, RowStatistic
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import Census, State, Statistic
 from lightmeter.metrics.kernels import arrays
@@ -61,7 +63,7 @@ class Head:
         exact: set[str] = set()
         # In the order of their names, so that the order of the members changes no key.
         for member in sorted(members, key=lambda member: member.name):
-            own = member.metric.statistics()
+            own = member.metric.overall.statistics()
             own = [Census(own[0].reader), *own]
             self._metrics.setdefault(own[0].reader, []).append(member.metric)
             grouped = [
@@ -80,17 +82,25 @@ class Head:
                 self.keys.setdefault(each, f"extra {len(self.keys)}")
         self.statistics = {key: statistic for statistic, key in self.keys.items()}
         self._by_reader: dict[Reader | None, dict[str, Statistic]] = {}
+        self._by_row: dict[Reader | None, dict[str, RowStatistic]] = {}  # by their parts' reader
+        self._parts: dict[Reader | None, dict[Statistic, None]] = {}
         for statistic, key in self.keys.items():
-            self._by_reader.setdefault(statistic.reader, {})[key] = statistic
+            if isinstance(statistic, RowStatistic):
+                reader = statistic.parts[0].reader
+                self._by_row.setdefault(reader, {})[key] = statistic
+                self._parts.setdefault(reader, {}).update(dict.fromkeys(statistic.parts))
+            else:
+                self._by_reader.setdefault(statistic.reader, {})[key] = statistic
         self.eager = [reader for reader in self._by_reader if reader is None or reader.eager]
         self.deferred = [reader for reader in self._by_reader if reader and not reader.eager]
         later = self._later = [each for each in self.keys if each.reader in self.deferred]
         self.keywords = {"mask", "sample_weight", *(["groups"] if groups else [])}
         self.keywords.update(*(each.keywords or () for each in later))
         self._faults = {key: each.faults for key, each in self.statistics.items() if each.faults}
-        # Whether the statistics would make the same of the cells if all stood in one column.
+        # Whether a cell's column does not matter, and whether its row does not either.
         by_column = any(reader.tasks or reader.column_weights for reader in self.deferred)
-        self._pools = not by_column and all(each.cellwise for each in later)
+        self.is_cellwise = not by_column and all(each.cellwise for each in later)
+        self._pools = self.is_cellwise and self._by_row.keys().isdisjoint(self.deferred)
         labels = [{*getattr(reader, "mask_target", ())} for reader in self._by_reader if reader]
         self.ignored = tuple(set.intersection(*labels)) if labels else ()  # by all of its readers
         self._forms: dict[tuple[Any, ...], Form] = {}
@@ -128,7 +138,10 @@ class Head:
     def checked(self, own: Arguments) -> tuple[Tensor, Tensor, dict[str, Any], Form]:
         """Its part of a call as tensors, and their form. A wrong shape raises at once."""
         x, y, extras = own
-        if extras or not type(x) is Tensor is type(y):
+        is_plain = type(x) is Tensor is type(y)
+        for name in extras:
+            is_plain = is_plain and type(extras[name]) is Tensor and name in self.keywords
+        if not is_plain:
             batch = Batch(x, y, extras).as_tensors(self.keywords)
             x, y, extras = batch.inputs, batch.targets, batch.extras
         key: Any = x.shape, x.dtype, x.is_cpu or x.device, y.shape, y.dtype, y.is_cpu or y.device
@@ -166,6 +179,8 @@ class Head:
             layout = reader.check(batch)
             for metric in self._metrics.get(reader, ()):
                 metric.check(batch, layout)
+                if metric.overall is not metric:
+                    metric.overall.check(batch, layout)
         except ValueError as error:
             raise ValueError(f"{self.prefix}{error}") from None
         return layout
@@ -174,31 +189,45 @@ class Head:
         """The states of the statistics that run a user's code, which must see each batch whole."""
         states: States = {}
         for reader in self.eager:
-            cells: Any = batch
             with arrays.quietly():
-                if reader is not None:
-                    own = batch.as_tensors(self.keywords)
-                    layout = self._layout(own, reader)
-                    cells = reader.read(replace(own, extras=batch.extras | own.extras), layout)
-                states |= {key: s.from_batch(cells) for key, s in self._by_reader[reader].items()}
+                if reader is None:
+                    states |= {key: s.from_batch(batch) for key, s in self._by_reader[None].items()}
+                    continue
+                own = batch.as_tensors(self.keywords)
+                layout = self._layout(own, reader)
+                cells = reader.read(replace(own, extras=batch.extras | own.extras), layout)
+                states |= self._gathered(reader, cells, {})
         return states
 
     def reduce(self, batch: Batch, readers: dict[Layout, list[Reader]], size: int) -> States:
         """The states of the other statistics, for a checked batch, in blocks of `size` cells."""
         states: States = {}
+        unfinished: dict[Reader, Rows] = {}
         for whole, own in readers.items():
-            is_small = math.prod(whole.shape) <= size
-            blocks = [(batch, whole)] if is_small else batch.blocks(whole, size, not self._pools)
+            blocks: Any = [(batch, whole)]
+            if math.prod(whole.shape) > size:
+                blocks = batch.blocks(whole, size, whole_rows=not self.is_cellwise)
             for block, layout in blocks:
-                found = {}
+                found: States = {}
                 with arrays.quietly():
                     for reader in own:
-                        cells = reader.read(block, layout)
-                        for key, statistic in self._by_reader[reader].items():
-                            found[key] = statistic.from_batch(cells)
-                        del cells  # before the next are read
+                        found |= self._gathered(reader, reader.read(block, layout), unfinished)
                 states = self.merge(states, found) if states else found
         return states
+
+    def _gathered(self, reader: Reader, cells: Cells, unfinished: dict[Reader, Rows]) -> States:
+        """The states of a block's cells, and of the rows that end in it."""
+        statistics, parts = self._by_reader[reader], self._parts.get(reader, ())
+        cells.peers = [*statistics.values(), *parts]
+        found = {key: statistic.from_batch(cells) for key, statistic in statistics.items()}
+        if parts and len(cells.targets):
+            rows = unfinished.pop(reader, None) or Rows(reader, parts, cells.batch)
+            rows.add(cells)
+            if cells.batch.ends_rows:
+                found |= {key: each.from_batch(rows) for key, each in self._by_row[reader].items()}
+            else:
+                unfinished[reader] = rows
+        return found
 
     def merge(self, first: States, second: States) -> States:
         """The states of two disjoint sets of rows together, within their limits."""
@@ -241,6 +270,15 @@ class Head:
         for count, explanation in self.faults(states, tolerated):
             if count:
                 raise ValueError(f"{self.prefix}{int(count)} {explanation}")
+
+    def doubts(self, states: States) -> Iterator[tuple[str, float]]:
+        """What readers doubt of their cells, and the weight of those. This reads the counts."""
+        for key, state in states.items():
+            census = self.statistics[key]
+            if not (isinstance(census, Census) and census.reader and state):
+                continue
+            if (doubt := census.reader.doubt(state)) and (support := state["support"].sum()):
+                yield self.prefix + doubt, support
 
     def summaries(self, states: States, needs: dict[Name, list[str]]) -> dict[Name, list[Any]]:
         """For each member that has all it `needs`, its census and the summaries of its formula."""

@@ -16,7 +16,7 @@ from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.shapes import Layout
-from lightmeter.metrics.kernels import arrays, checks
+from lightmeter.metrics.kernels import arrays, checks, sums
 from lightmeter.metrics.kernels.argmax import best_class
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
@@ -44,6 +44,10 @@ FAULTS = {
     "large_labels": "targets are past the last class. Number the classes from 0, give the inputs "
     "a score for each, or drop an ignored label with mask_target.",
     "bad_predictions": "predicted labels are not between 0 and num_classes - 1. Check num_classes.",
+    "bad_indices": "targets are not the index of a candidate. Give each query its relevant "
+    "candidate's column, from 0, or a row of gains. Drop padding with mask_target or mask.",
+    "bad_gains": "queries have gains that are negative or infinite. Use 0 for a candidate that is "
+    "not relevant, and drop padding with mask_target or mask.",
 }
 
 
@@ -84,14 +88,18 @@ class Reader:
         if self.groups and "groups" not in batch.extras:
             raise ValueError("Groups were named, but this batch has none. Pass `groups`, the ids.")
         for name, value in batch.extras.items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and not (name == "mask" and layout.masks_scores):
                 shapes.aligned(name, value.shape, layout.shape)
         return layout
+
+    def doubt(self, census: dict[str, Array]) -> str | None:
+        """What is likely wrong with all of some data, although any few rows could be so."""
+        return None
 
     def read(self, batch: Batch, layout: Layout) -> Cells:
         """The cells of a batch that passed `check`."""
         cells = Cells(batch, layout, self.tasks or 1, self.groups or 1)
-        if "mask" in batch.extras:
+        if "mask" in batch.extras and not layout.masks_scores:
             cells.keep(arrays.cast(mask := cells.extra("mask"), "bool"))
             if arrays.is_floating(mask):
                 cells.tally("bad_mask", mask < 0)
@@ -120,14 +128,14 @@ class Reader:
         """Drop the cells without a target, and count wrong targets."""
         if not (is_finite := checks.known_finite(cells.targets)):
             cells.keep(cells.targets == cells.targets)
-        cells.targets = _floating(cells.cleaned(cells.targets))
+        cells.targets = arrays.floating(cells.cleaned(cells.targets))
         if not (is_finite or checks.known_finite(cells.targets)):
             cells.tally("infinite_targets", abs(cells.targets) == math.inf)
 
     def read_inputs(self, cells: Cells) -> Array | None:
         """Set `cells.inputs`, count wrong ones, and return the scores if they may not be finite."""
         inputs = cells.cleaned(cells.matrix(cells.batch.inputs))
-        cells.inputs = _floating(inputs)
+        cells.inputs = arrays.floating(inputs)
         return None if checks.known_finite(inputs) else cells.inputs
 
     def _weight(self, cells: Cells) -> Any:
@@ -141,11 +149,32 @@ class Reader:
 
     @staticmethod
     def _read_groups(cells: Cells, groups: int) -> None:
-        ids = _widened(cells.extra("groups"))
-        known = _is_index(ids, groups)
+        ids = arrays.widened(cells.extra("groups"))
+        known = is_index(ids, groups)
         cells.tally("bad_groups", ~known & (ids != -1))
         cells.keep(known)
         cells.lane = _as_index(ids, known) * cells.tasks + arrays.arange(cells.tasks, ids)
+
+
+@dataclass(frozen=True)
+class QuantileReader(Reader):
+    """Reads a prediction for each quantile. The cells' inputs are those nearest to the median."""
+
+    quantiles: tuple[float, ...] = (0.5,)
+
+    def stored_key(self) -> Key:
+        return Key("quantiles", {**super().stored_key().options, "quantiles": self.quantiles})
+
+    def layout(self, batch: Batch) -> Layout:
+        return shapes.with_quantiles(batch.inputs.shape, batch.targets.shape, len(self.quantiles))
+
+    def read_inputs(self, cells: Cells) -> Array | None:
+        count = len(self.quantiles)
+        each = arrays.floating(cells.matrix(cells.batch.inputs)).reshape(-1, cells.tasks, count)
+        cells.quantiles = each if cells.valid is None else sums.filled(each, cells.valid[..., None])
+        middle = min(range(count), key=lambda at: abs(self.quantiles[at] - 0.5))
+        cells.inputs = cells.quantiles[..., middle]
+        return None if checks.known_finite(each) else abs(cells.quantiles).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -167,6 +196,9 @@ class BinaryReader(Reader):
     def layout(self, batch: Batch) -> Layout:
         return shapes.binary(batch.inputs.shape, batch.targets.shape, self.from_logits)
 
+    def doubt(self, census: dict[str, Array]) -> str | None:
+        return signed_labels(census)
+
     def read_targets(self, cells: Cells) -> None:
         targets, span = checks.known_labels(cells.targets, narrow=True)
         if span == (0, 1) and 0 not in self.mask_target and 1 not in self.mask_target:
@@ -182,7 +214,7 @@ class BinaryReader(Reader):
         if not checks.known_all(labelled) or 0 in self.mask_target or 1 in self.mask_target:
             if -1 in self.mask_target:
                 cells.tally("minus_ones", targets == -1)
-            cells.keep(_is_present(targets, self.mask_target))
+            cells.keep(is_present(targets, self.mask_target))
             cells.tally("bad_binary_labels", ~labelled)
         cells.tally("zeros", negative)
         cells.targets = positive
@@ -190,13 +222,15 @@ class BinaryReader(Reader):
     def read_inputs(self, cells: Cells) -> Array | None:
         is_pair = cells.layout.class_axis is not None
         if is_pair:
-            first, scores = (_floating(cells.matrix(each)) for each in cells.scores.unbind(-1))
+            first, scores = (
+                arrays.floating(cells.matrix(each)) for each in cells.scores.unbind(-1)
+            )
             scores = scores - first if self.from_logits else scores
         else:
             scores = cells.matrix(cells.batch.inputs)
         if cells.batch.differentiable:
             scores = cells.cleaned(scores, 0.5)
-        cells.inputs = scores = _floating(scores)
+        cells.inputs = scores = arrays.floating(scores)
         if not self.probabilities and (self.from_logits or not is_pair):
             return None if checks.known_finite(scores) else scores
         if checks.known_within(scores, 0, 1):
@@ -234,26 +268,31 @@ class ClassReader(Reader):
                 if 0 <= ignored < classes:
                     cells.keep(targets != ignored)
             return
-        cells.keep(_is_present(targets, self.mask_target))
-        known, large = _is_index(targets, classes), targets >= classes
+        cells.keep(is_present(targets, self.mask_target))
+        known, large = is_index(targets, classes), targets >= classes
         cells.tally("large_labels", large)
         cells.tally("bad_labels", ~(known | large))
         cells.labels = _as_index(targets, known)
 
     def _read_shares(self, cells: Cells) -> None:
         """A row is missing if it holds NaN, or nothing but a negative label that is ignored."""
-        shares, largest = cells.shares, _widened(cells.largest)
-        cells.keep(_is_present(largest, tuple(each for each in self.mask_target if each < 0)))
-        total, least = (_widened(cells.matrix(each)) for each in (shares.sum(-1), shares.amin(-1)))
+        assert cells.layout.class_axis is not None
+        best = best_class(cells.batch.targets, cells.layout.class_axis)
+        largest, cells.targets = map(cells.matrix, best)
+        shares, largest = cells.shares, arrays.widened(largest)
+        cells.keep(is_present(largest, tuple(each for each in self.mask_target if each < 0)))
+        total, least = (
+            arrays.widened(cells.matrix(each)) for each in (shares.sum(-1), shares.amin(-1))
+        )
         cells.tally("bad_rows", (abs(total - 1) > SUM_TOLERANCE) | (least < 0))
         cells.tally("soft", largest < 1)
 
     def read_inputs(self, cells: Cells) -> Array | None:
         batch, axis = cells.batch, cells.layout.class_axis
         if axis is None:
-            cells.inputs = predicted = _widened(cells.matrix(batch.inputs))
+            cells.inputs = predicted = arrays.widened(cells.matrix(batch.inputs))
             if not checks.known_within(predicted, 0, cells.layout.classes - 1):
-                known = _is_index(predicted, cells.layout.classes)
+                known = is_index(predicted, cells.layout.classes)
                 cells.tally("bad_predictions", ~known)
                 cells.inputs = _as_index(predicted, known)
             return None
@@ -266,12 +305,23 @@ class ClassReader(Reader):
         return None if checks.known_finite(cells.best) else cells.best
 
 
+def signed_labels(census: dict[str, Array]) -> str | None:
+    """The doubt that labels of -1 and 1 raise: they lose their negatives."""
+    if not census.get("minus_ones") or census.get("zeros"):
+        return None
+    return (
+        "The targets have -1 and 1 but no 0. Every -1 was dropped as missing (mask_target), so "
+        "only positives were scored. If -1 means negative, pass `targets > 0`; if missing, pass a "
+        "`mask`."
+    )
+
+
 def has_cells(targets: Any, extras: Mapping[str, Any], ignored: tuple[int, ...]) -> Any:
     """Whether a reader would keep any cell, in far fewer operations than reading them takes."""
     if not isinstance(targets, Tensor):
         return True
     shape = shapes.trimmed(targets.shape)
-    kept = _is_present(_widened(arrays.as_tensor(targets)), ignored).reshape(shape)
+    kept = is_present(arrays.widened(arrays.as_tensor(targets)), ignored).reshape(shape)
     for name in extras.keys() & {"mask", "sample_weight"}:
         flags = arrays.as_tensor(extras[name], targets.device).bool()
         try:
@@ -281,23 +331,16 @@ def has_cells(targets: Any, extras: Mapping[str, Any], ignored: tuple[int, ...])
     return kept.any()
 
 
-def _floating(values: Array) -> Array:
-    return values if arrays.is_floating(values) else arrays.real(values)
-
-
-def _widened(labels: Array) -> Array:
-    """Labels in a type that compares rightly with any integer: uint8 would wrap -1 to 255."""
-    return labels if arrays.is_floating(labels) else arrays.cast(labels, "int64")
-
-
-def _is_present(targets: Array, mask_target: tuple[int, ...]) -> Array:
+def is_present(targets: Array, mask_target: tuple[int, ...]) -> Array:
+    """Which targets are neither NaN nor ignored."""
     present = targets != mask_target[0] if mask_target else targets == targets
     for ignored in mask_target[1:]:
         present &= targets != ignored
     return present if checks.known_finite(targets) else present & (targets == targets)
 
 
-def _is_index(values: Array, size: int) -> Array:
+def is_index(values: Array, size: int) -> Array:
+    """Which values are whole numbers from 0, and below `size`."""
     within = (values >= 0) & (values < size)
     return within & (values == values.round()) if arrays.is_floating(values) else within
 

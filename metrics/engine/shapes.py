@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     class_axis: int | None = None
     is_soft: bool = False  # whether the targets have the class axis too
     from_logits: bool | None = None  # how two scores for a binary target are read
+    masks_scores: bool = False  # whether the mask has the class axis too, which is then the last
 
     @property
     def columns(self) -> int:
@@ -111,11 +112,52 @@ def with_classes(
     if scores[axis] < 2:
         raise ValueError(
             f"Inputs of shape {scores} have a class axis of {scores[axis]}. For one score per "
-            "target, use a Binary metric."
+            'target, use a Binary metric, as a monitor does with kind="binary" or '
+            '"binary_segmentation".'
         )
     if classes not in (None, scores[axis]):
         raise ValueError(f"num_classes is {classes}, but the inputs score {scores[axis]} classes.")
     return Layout(trimmed(cells), scores[axis], axis, is_soft)
+
+
+@lru_cache(maxsize=256)
+def with_quantiles(inputs: Shape, targets: Shape, count: int) -> Layout:
+    """The layout of a prediction for each quantile and target."""
+    axis = len(trimmed(inputs)) - 1
+    if count == 1 and squeezed(inputs) == squeezed(targets):
+        return Layout(trimmed(targets))
+    if count == 1 or not axis or squeezed(inputs) != (*squeezed(targets), count):
+        raise ValueError(
+            f"{_both(inputs, targets)} do not match for {count} quantile{'s' * (count > 1)}. "
+            "Inputs need the targets' shape, and then a last axis with a prediction for each of "
+            "`quantiles`." + _if_squeezed(inputs, targets)
+        )
+    return Layout(trimmed(inputs[:axis]), count, axis)
+
+
+@lru_cache(maxsize=256)
+def with_candidates(inputs: Shape, targets: Shape, mask: Shape) -> Layout:
+    """The layout of a score per query and candidate, with a gain for each or an index per query."""
+    axis = max(len(trimmed(inputs)) - 1, 1)
+    queries = trimmed(inputs[:axis])
+    has_gains = len(targets) > 1 and squeezed(inputs) == squeezed(targets)
+    if (
+        len(inputs) < 2
+        or not inputs[axis]
+        or not (has_gains or squeezed(targets) == squeezed(queries))
+    ):
+        raise ValueError(
+            f"{_both(inputs, targets)} do not fit a retrieval metric. Inputs are queries by "
+            "candidates: pad the lists to one length, with a `mask` that is false in the padding. "
+            "Targets are gains of that shape, such as 1 for each relevant candidate, or one index "
+            "per query." + _if_squeezed(inputs, targets)
+        )
+    try:
+        aligned("mask", mask, queries)
+    except ValueError:
+        aligned("mask", mask, (*queries, inputs[axis]))
+        return Layout(queries, inputs[axis], axis, has_gains, masks_scores=True)
+    return Layout(queries, inputs[axis], axis, has_gains)
 
 
 @lru_cache(maxsize=256)

@@ -60,6 +60,10 @@ class Statistic:
         """How many numbers it works on for each cell at once, which decides how cells are split."""
         return 1
 
+    def lane_size(self, layout: Layout) -> int:
+        """About how many numbers its state and its formulas take for a lane."""
+        return 1
+
     def from_batch(self, cells: Any) -> State:
         """The state of one batch."""
         raise NotImplementedError

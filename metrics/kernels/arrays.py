@@ -113,7 +113,14 @@ def full(size: int, value: int, like: Array) -> Array:
     """`size` times `value`, as int64 beside `like`."""
     if isinstance(like, Tensor):
         return torch.full((size,), value, device=like.device)
-    return np.array([value] * size, np.int64)
+    found = np.empty(size, np.int64)
+    found.fill(value)  # `np.full` takes three times as long to start.
+    return found
+
+
+def zeros(shape: Sequence[int], like: Any) -> Array:
+    """Zeros beside `like`, and of its dtype."""
+    return like.new_zeros(shape) if isinstance(like, Tensor) else np.zeros(shape, like.dtype)
 
 
 def is_floating(array: Any) -> bool:
@@ -136,6 +143,16 @@ def real(array: Array) -> Array:
     elif isinstance(array, Tensor):
         return array.float() if array.device.type in NO_FLOAT64_DEVICES else array.double()
     return np.asarray(array, np.float64)
+
+
+def floating(values: Array) -> Array:
+    """Floats as they are, and anything else as `real`."""
+    return values if is_floating(values) else real(values)
+
+
+def widened(labels: Array) -> Array:
+    """Labels in a type that compares rightly with any integer: uint8 would wrap -1 to 255."""
+    return labels if is_floating(labels) else cast(labels, "int64")
 
 
 def on_all_cores(function: Callable[..., Any], *operands: Array) -> Array:

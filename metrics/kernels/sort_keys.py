@@ -42,6 +42,19 @@ def order(scores: Any, lane: Any, lanes: int) -> Any:
     return keys.view(np.int64)
 
 
+def top(scores: Any, k: int) -> Any:
+    """Where each row's `k` highest scores are, from keys that end in their column."""
+    if scores.dtype != np.float32 or not scores.size:
+        return None
+    keys = np.left_shift(_falling(scores)[0], 32, dtype=np.uint64)
+    keys |= np.arange(scores.shape[1], dtype=np.uint64)
+    if scores.shape[1] > 256:  # Shorter rows are sorted as quickly.
+        keys.partition(k - 1)
+        keys = keys[:, :k]
+    keys.sort()
+    return (keys[:, :k] & 0xFFFFFFFF).view(np.int64)
+
+
 def _falling(scores: Any) -> tuple[Any, int]:
     """Unsigned integers of the scores' width, from 0 for the top score; and the highest of them."""
     ordered = np.add(scores, 0, order="C").view(f"i{scores.itemsize}")  # -0.0 + 0 is 0.0

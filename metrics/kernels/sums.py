@@ -43,6 +43,20 @@ def column_sums(values: Any, factor: Any = None) -> Array:
     return np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
 
 
+def row_sums(values: Any, factor: Any = None) -> Array:
+    """`column_sums` for each of a stack of matrices."""
+    if type(values) is not np.ndarray:
+        return (values if factor is None else values * factor).sum(1)
+    if values.shape[1] * values.shape[2] >= BLAS_THREADS and len(values):
+        pairs = zip(values, [None] * len(values) if factor is None else factor, strict=True)
+        return np.stack([column_sums(*pair) for pair in pairs])
+    if values.dtype.kind == "b":
+        return np.add.reduce(values.view(np.uint8), 1, np.uint16).astype(np.int64)
+    if factor is None:
+        return np.einsum("rnt->rt", values)
+    return np.einsum("rnt,rnt->rt", values, factor)
+
+
 def total(values: Any, factor: Any) -> Any:
     """The sum of `values * factor`, for NumPy arrays."""
     if values.size < BLAS_THREADS:

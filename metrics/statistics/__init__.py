@@ -1,5 +1,6 @@
 """Mergeable summaries of batches. A metric names one and applies a formula to it."""
 
+from lightmeter.metrics.engine.batch import ROW_KEYS
 from lightmeter.metrics.engine.readers import SUM_TOLERANCE
 from lightmeter.metrics.engine.statistic import Census, State, Statistic
 from lightmeter.metrics.kernels.curves import Curve
@@ -11,7 +12,9 @@ from lightmeter.metrics.statistics.counts import (
     PairCounts,
 )
 from lightmeter.metrics.statistics.moments import CoMoments, Moments
+from lightmeter.metrics.statistics.queries import QueryMean
 from lightmeter.metrics.statistics.ranges import ScoreRange
+from lightmeter.metrics.statistics.rows import RowGuesses, RowMean, RowSample
 from lightmeter.metrics.statistics.samples import ClassSample, FewPairCounts, ValueSample
 from lightmeter.metrics.statistics.scores import (
     BinnedScores,
@@ -20,9 +23,11 @@ from lightmeter.metrics.statistics.scores import (
     KeptPairs,
     KeptScores,
 )
-from lightmeter.metrics.statistics.sums import Calibration, LabelMean, Mean
+from lightmeter.metrics.statistics.sums import Calibration, DefinedMeans, LabelMean, Mean
+from lightmeter.metrics.statistics.worst import WorstRows
 
 __all__ = [
+    "ROW_KEYS",
     "SUM_TOLERANCE",
     "BinaryCounts",
     "BinnedScores",
@@ -34,6 +39,7 @@ __all__ = [
     "CoMoments",
     "Counts",
     "Curve",
+    "DefinedMeans",
     "FewPairCounts",
     "Kept",
     "KeptClassScores",
@@ -43,8 +49,13 @@ __all__ = [
     "Mean",
     "Moments",
     "PairCounts",
+    "QueryMean",
+    "RowGuesses",
+    "RowMean",
+    "RowSample",
     "ScoreRange",
     "State",
     "Statistic",
     "ValueSample",
+    "WorstRows",
 ]

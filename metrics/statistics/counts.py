@@ -1,6 +1,7 @@
 """Counts of outcomes: of a yes-or-no decision, per class, and per pair of classes."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ from lightmeter import naming
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.readers import ClassReader
+from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.arrays import library
@@ -64,6 +66,13 @@ class BinaryCounts(Statistic):
     def finish(self, state: State) -> Counts:
         return Counts(*map(arrays.real, (state["tp"], state["fp"], state["fn"], state["tn"])))
 
+    def of_constants(self, counts: Counts) -> Counts:
+        """For each lane in turn, the counts of always saying no, and of always saying yes."""
+        positives, negatives = counts.labelled[:, None], (counts.fp + counts.tn)[:, None]
+        yes = arrays.arange(2, positives)
+        outcomes = positives * yes, negatives * yes, positives * (1 - yes), negatives * (1 - yes)
+        return Counts(*(each.reshape(-1) for each in outcomes))
+
 
 class ClassTotals(NamedTuple):
     """Per lane and class, the outcomes against the rest: `Counts`, worked out only when read."""
@@ -109,6 +118,9 @@ class ClassCounts(Statistic):
     def stored_key(self) -> Key:
         return Key("class_counts")
 
+    def lane_size(self, layout: Layout) -> int:
+        return 2 * layout.classes
+
     def from_batch(self, cells: Cells) -> State:
         classes = cells.layout.classes
         outcome = cells.labels + (cells.inputs == cells.labels) * classes
@@ -121,13 +133,28 @@ class ClassCounts(Statistic):
         outcomes, predicted = arrays.real(state["outcomes"]), arrays.real(state["predicted"])
         classes = predicted.shape[1]
         hits = outcomes[:, classes:]
-        labelled = outcomes[:, :classes] + hits
-        scored = labelled + predicted > 0
-        for ignored in self.reader.mask_target:
-            if 0 <= ignored < classes:
-                scored[:, ignored] = False
         predicted = library(hits).maximum(predicted, hits)  # Weights may have rounded it lower.
+        return self._totals(hits, outcomes[:, :classes] + hits, predicted)
+
+    def of_constants(self, totals: ClassTotals) -> ClassTotals:
+        """For each lane in turn, the totals of always predicting each class."""
+        labelled, classes = totals.labelled[:, None], totals.labelled.shape[1]
+        each = arrays.arange(classes, labelled)
+        always = each[:, None] == each
+        own = labelled * always, labelled + 0 * always, labelled.sum(-1)[..., None] * always
+        return self._totals(*(counts.reshape(-1, classes) for counts in own))
+
+    def _totals(self, hits: Array, labelled: Array, predicted: Array) -> ClassTotals:
+        scored = without_classes(labelled + predicted > 0, self.reader.mask_target)
         return ClassTotals(hits, labelled, predicted, scored)
+
+
+def without_classes(flags: Array, classes: Iterable[int]) -> Array:
+    """Flags by class, with those of some classes cleared."""
+    for number in classes:
+        if 0 <= number < flags.shape[-1]:
+            flags = flags & (arrays.arange(flags.shape[-1], flags) != number)
+    return flags
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeter.metrics.engine.batch import Batch
+from lightmeter.metrics.engine.batch import ROW_KEYS, Batch
 from lightmeter.metrics.engine.shapes import squeezed, trimmed
 from lightmeter.metrics.engine.statistic import Statistic
 from lightmeter.metrics.kernels import arrays
@@ -48,7 +48,11 @@ class Parameters:
 
     def select(self, extras: Mapping[str, Any]) -> dict[str, Any]:
         """The extras that it takes."""
-        return {k: v for k, v in extras.items() if self.takes_any or k in self.names[2:]}
+        return {
+            k: v
+            for k, v in extras.items()
+            if k in self.names[2:] or (self.takes_any and k != ROW_KEYS)
+        }
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,9 @@ class Kept(Statistic):
         """What to keep, "scores" included. The arrays must not share the caller's memory."""
         raise NotImplementedError
 
+    def lane_size(self, layout: Layout) -> int:
+        return 2 * math.prod(layout.shape[1:]) * self.width(layout)  # for sorting a row
+
     def from_batch(self, cells: Cells) -> State:
         columns = self.columns(cells)
         if cells.weight is not None:
@@ -120,6 +123,12 @@ class KeptCurve(Kept):
         curve.is_rounded = "bins" in state
         return curve
 
+    def of_constants(self, curve: Curve) -> Curve:
+        """The curve of scores that all tie."""
+        totals = curve.positives, curve.negatives
+        lane = arrays.arange(len(curve.positives), curve.positives)
+        return Curve(lane, *totals, *totals, *totals, curve.classes)
+
     def resampler(self, state: State) -> Callable[[Array], Curve]:
         return Resampler(self._all_scored(state), self.reader.groups or 1)
 
@@ -194,6 +203,9 @@ class BinnedScores(Statistic):
 
     def width(self, layout: Layout) -> int:
         return layout.classes or 1
+
+    def lane_size(self, layout: Layout) -> int:
+        return 2 * self.bins * self.width(layout)
 
     def from_batch(self, cells: Cells) -> State:
         if not cells.layout.classes:

@@ -1,13 +1,15 @@
 """Weighted sums of a value per cell."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
+from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import State, Statistic
-from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels import arrays, sums
 from lightmeter.metrics.maths import Array, clipped, ratio
 
 
@@ -50,6 +52,30 @@ class LabelMean(Mean):
     stored_key = Mean.stored_key
 
 
+class DefinedMeans(NamedTuple):
+    """Some means for each lane, the metric's own first, and the weight behind each."""
+
+    values: Array  # NaN where there is no weight
+    weight: Array
+
+
+class DefinedMean(Statistic):
+    """Weighted means of values that only some cells have."""
+
+    @staticmethod
+    def of_values(cells: Cells, values: Array, counts: Array) -> State:
+        """The state of a row of values for each cell, with flags for those that count."""
+        values, counts = (
+            each.reshape(-1, cells.tasks, each.shape[-1]) for each in (values, counts)
+        )
+        counts = counts if cells.valid is None else counts & cells.valid[..., None]
+        total = cells.totals(sums.filled(arrays.real(values), counts))
+        return {"total": total, "weight": cells.totals(arrays.real(counts))}
+
+    def finish(self, state: State) -> DefinedMeans:
+        return DefinedMeans(ratio(state["total"], state["weight"], math.nan), state["weight"])
+
+
 @dataclass(frozen=True)
 class Calibration(Statistic):
     """Per equal-width bin of confidence: its weight, summed confidence and summed outcome.
@@ -68,6 +94,9 @@ class Calibration(Statistic):
     def stored_key(self) -> Key:
         options = {"bins": self.bins, "logits": self.from_logits}
         return Key(self.name, options) if self.name else super().stored_key()
+
+    def lane_size(self, layout: Layout) -> int:
+        return 2 * self.bins
 
     def from_batch(self, cells: Cells) -> State:
         confidence, outcome = self.forecast(cells, self.from_logits)

@@ -131,3 +131,13 @@ def ignored_labels(value: Any) -> int | tuple[int, ...]:
         raise ValueError(f"mask_target must be a whole number or a list of them, not {value!r}.")
     ignored = tuple(map(int, items))
     return ignored[0] if len(ignored) == 1 else ignored
+
+
+def class_numbers(option: str, value: Any) -> tuple[int, ...] | None:
+    """One class or a list of them, as distinct numbers in order; None if there are none."""
+    items = [] if value is None else as_list(value)
+    if not all(re.fullmatch(r"\d+(\.0)?", str(item)) for item in items):
+        raise ValueError(
+            f"{option} takes the classes' numbers, from 0, such as [0]: not {value!r}."
+        )
+    return tuple(sorted({int(float(item)) for item in items})) or None

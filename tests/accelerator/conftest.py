@@ -57,6 +57,8 @@ def gpu(request):
 
 @pytest.fixture(params=[False, True], ids=["free", "deterministic"])
 def deterministic(request, monkeypatch):
+    if not request.param and request.node.callspec.params["gpu"] == "simulated":
+        pytest.skip("The simulator runs the same operators either way, and only refuses fewer.")
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # as Lightning sets it
     torch.use_deterministic_algorithms(request.param)
     yield request.param

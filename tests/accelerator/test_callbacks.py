@@ -38,9 +38,22 @@ class Guard(Callback):
 def heads(model, outputs, batch, batch_idx):
     logits, labels = batch
     is_two, real = labels == 2, logits[:, 2].float()
+    preds = {"class": logits, "is_two": logits[:, 2], "money": logits[:, 2], "real": real}
+    targets = {"class": labels, "is_two": is_two, "money": is_two, "real": labels.float()}
+    length = 2 + batch_idx % 2  # Sequences that differ in length are padded on the device.
+    preds |= {
+        "query": logits,
+        "map": torch.stack([logits, logits.flip(1), -logits], 2)[..., :length],
+    }
+    targets |= {"query": labels, "map": labels[:, None].expand(-1, length)}
+    preds["tags"], targets["tags"] = preds["map"].transpose(1, 2), targets["map"]
     return outputs | {
-        "preds": {"class": logits, "is_two": logits[:, 2], "money": logits[:, 2], "real": real},
-        "targets": {"class": labels, "is_two": is_two, "money": is_two, "real": labels.float()},
+        "preds": preds,
+        "targets": targets,
+        "ids": {
+            "real": labels * 1000 + batch_idx,
+            "class": [f"{batch_idx}/{n}" for n in range(len(real))],
+        },
         "sample_weight": {"is_two": functional.softplus(logits[:, 0].float())},
         "groups": labels % 2,
         "term": real.mean(),
@@ -52,7 +65,8 @@ def heads(model, outputs, batch, batch_idx):
 def every_callback():
     """A new one joins by itself, unless it needs arguments."""
     monitor = {
-        "kind": {"class": "multiclass", "is_two": "binary", "money": "cost", "real": "regression"},
+        "kind": {"class": "multiclass", "is_two": "binary", "money": "cost", "real": "regression"}
+        | {"query": "retrieval", "map": "segmentation", "tags": "multiclass"},
         "options": {"from_logits": True, "money": {"matrix": {"fp_cost": 1, "fn_cost": 5}}},
         "groups": 2,
         "intervals": 0.9,
@@ -78,9 +92,11 @@ def fit_and_test(before=(), after=(), ckpt_path=None, **options):
     model = Echo(heads)
     run.fit(model, Resumable(TRAIN, 8), loader(VAL), ckpt_path=ckpt_path)
     run.test(model, loader(VAL), verbose=False)
+    # The guesses, and the errors of the worst rows.
     findings = ours["MetricReport"].findings("test") if "MetricReport" in ours else []
     guesses = [line["guess"] for found in findings for line in found["lines"] if line["guess"]]
-    return run.logger.points, guesses
+    tables = [head["tables"][-1] for found in findings for head in found["heads"]]
+    return run.logger.points, guesses + [row[-1] for table in tables for row in table["data"]]
 
 
 def assert_same_points(got, want):

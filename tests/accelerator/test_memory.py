@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 from lightmeter import metrics as m
 from lightmeter.callbacks import MetricMonitor, MetricReport
 from lightmeter.metrics import Snapshot
-from tests.metrics.catalogue import REGISTERED, Case, cases
+from lightmeter.metrics.statistics import ROW_KEYS, Kept
+from tests.metrics.catalogue import REGISTERED, cases
 from tests.metrics.oracles import is_spectral
 
 LIMIT = 256 << 20
@@ -50,24 +51,52 @@ def with_gaps(shape, dtype):
 def large_batch(case, dtype):
     """One row alone is several blocks, and a float64 copy of the inputs is past the limit."""
     small = case.batch(4)
-    classes = [5] if small["inputs"].ndim > small["targets"].ndim else []
+    classes = list(small["inputs"].shape[small["targets"].ndim :])
     columns = 2 if "tasks" in case.options else 1024 if is_spectral(case.cls) else 1
     shape = [2, 2, (2 if classes else 9) * 2**20 // columns, *[columns] * (columns > 1)]
-    if issubclass(case.cls, m.regression.Agreement) and columns == 1:
+    if issubclass(case.cls, m.regression.Agreement) and not case.options:
         shape = [shape[-1] * 4]
+    if case.options.get("per_sample") and isinstance(case.metric().statistic(), Kept):
+        shape = [shape[2] >> 15, 2**16]  # A row is sorted whole.
     batch = {name: with_gaps(shape, column.dtype) for name, column in small.items()}
     groups = with_gaps(shape[:1], torch.long)
-    return batch | {"inputs": with_gaps(shape + classes, dtype), "groups": groups}
+    return batch | {"inputs": with_gaps(shape + classes, dtype), "groups": groups, ROW_KEYS: groups}
 
 
-@pytest.mark.parametrize("cls", REGISTERED, ids=lambda cls: cls.__name__)
-def test_every_metric_and_what_the_report_adds_to_it(cls):
-    for case, dtype in (Case(cls, {}), torch.float64), (list(cases(cls))[-1], torch.bfloat16):
-        spec = MetricMonitor([case.metric()]).specs["val"]
-        extra = MetricReport(from_logits=True).extra_statistics(spec)
-        snapshot = Snapshot.empty(spec.members, 2, extra)
-        taken = beyond_state(snapshot, **large_batch(case, dtype))
-        assert taken < LIMIT, case
+def subjects():
+    """Each metric per sample and with all its options; but of those that gather alike, one."""
+    found = {}
+    for first, *_, last in map(cases, REGISTERED):
+        for case, dtype in (first, torch.float64), (last, torch.bfloat16):
+            gathered = tuple(case.metric().statistics()), "per_sample" in case.options, dtype
+            found.setdefault(gathered, pytest.param(case, dtype, id=str(case)))
+    return list(found.values())
+
+
+@pytest.mark.parametrize(("case", "dtype"), subjects())
+def test_every_metric_and_what_the_report_adds_to_it(case, dtype):
+    spec = MetricMonitor([case.metric()]).specs["val"]
+    extra = MetricReport(from_logits=True).extra_statistics(spec)
+    snapshot = Snapshot.empty(spec.members, 2, extra)
+    assert beyond_state(snapshot, **large_batch(case, dtype)) < LIMIT
+
+
+@pytest.mark.parametrize(
+    ("k", "shape"), [(10, (2**10, 50_000)), (None, (2**7, 50_000)), (None, (2**20, 4))]
+)
+def test_lists_of_candidates_with_gains_and_a_mask(k, shape):
+    spec = MetricMonitor([m.NDCG(k), m.AveragePrecisionAtK(k), m.HitRate(k)]).specs["val"]
+    snapshot = Snapshot.empty(spec.members, extra=MetricReport().extra_statistics(spec))
+    scores, gains, mask = (with_gaps(shape, each) for each in (torch.float64, torch.long, bool))
+    assert beyond_state(snapshot, scores, gains, mask=mask, **{ROW_KEYS: gains[:, 0]}) < LIMIT
+
+
+@pytest.mark.parametrize("classes", [200, 2000])
+def test_short_rows_of_many_classes_per_sample(classes):
+    spec = MetricMonitor([m.CategoricalDice()]).specs["val"]
+    snapshot = Snapshot.empty(spec.members, extra=MetricReport().extra_statistics(spec))
+    scores, labels = with_gaps((2000, 2, classes), torch.half), with_gaps((2000, 2), torch.long)
+    assert beyond_state(snapshot, scores, labels, **{ROW_KEYS: labels[:, 0]}) < LIMIT
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
@@ -77,7 +106,7 @@ def test_a_language_models_shifted_logits_are_not_copied(dtype):
     names = ["perplexity", "accuracy", "f1", "brier_score", "ece", "top_k_accuracy"]
     spec = MetricMonitor(names, kind="multiclass", options={"from_logits": True}).specs["val"]
     snapshot = Snapshot.empty(spec.members, extra=MetricReport().extra_statistics(spec))
-    assert beyond_state(snapshot, logits, tokens) < LIMIT
+    assert beyond_state(snapshot, logits, tokens, **{ROW_KEYS: tokens[:, 0]}) < LIMIT
 
 
 @pytest.mark.parametrize("kind", ["binary", "multiclass"])

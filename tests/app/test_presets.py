@@ -17,6 +17,7 @@ PADDED = torch.cat([torch.tensor([-1, -100]), LABELS[2:]])
 IS_TWO = torch.where(PADDED < 0, PADDED, PADDED == 2)
 BINARY_F1 = sk.f1_score(IS_TWO[2:], LOGITS[2:, 2] > 0)
 MACRO_F1 = sk.f1_score(LABELS[2:], LOGITS[2:].argmax(1), average="macro")
+ACCURACY = sk.accuracy_score(LABELS[2:], LOGITS[2:].argmax(1))
 ONE_HOT = torch.eye(3)[LABELS]
 SPECTRA = LOGITS.softmax(1)
 R2 = sk.r2_score(LABELS.numpy(), LOGITS[:, 0].numpy())
@@ -48,6 +49,9 @@ R2_OF_TASKS = sk.r2_score(ONE_HOT.numpy(), LOGITS.numpy())
             "cost",
             (LOGITS[2:, 2].sigmoid() - IS_TWO[2:]).abs().mean().item(),
         ),
+        ("segmentation", [], LOGITS.T[None], PADDED[None], "dice", MACRO_F1),
+        ("binary_segmentation", [], LOGITS[None, None, :, 2], IS_TWO[None], "dice", BINARY_F1),
+        ("retrieval", ["options.k=1"], LOGITS, PADDED, "hit_rate", ACCURACY),
         ("multihead", ["kind={a: multiclass}"], {"a": LOGITS}, {"a": PADDED}, "a/f1", MACRO_F1),
     ],
 )

@@ -21,6 +21,7 @@ from torchmetrics.classification import MulticlassF1Score
 
 from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport, ThresholdTuner
 from lightmeter.metrics import CategoricalAccuracy, CategoricalF1, Running
+from tests.callbacks.report.support import Given
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
 TRAIN, VAL = rows(96), rows(101, seed=1)
@@ -88,6 +89,29 @@ def other_repeats_count_once(make, rank, ranks):
     both = CombinedLoader([loader(short, 4), loader(TRAIN, 4)], "max_size")
     result = make(monitor()).test(Paired(), both, verbose=False)
     assert result == [staged("test", list(map(torch.cat, zip(short, TRAIN, strict=True))))]
+
+
+def worst_rows_are_those_of_one_process(make):
+    errors = (torch.arange(101) % 4).float()  # The 20th ties with five that are left out.
+    want = torch.argsort(-errors, stable=True)[:20].tolist()
+    for name, size in ((None, 8), ("{:03}.png".format, 50)):
+        data = [{"preds": x, "targets": x * 0} for x in errors]
+        data = [row | ({"ids": name(at)} if name else {}) for at, row in enumerate(data)]
+        report = MetricReport(max_figures=0)
+        make(MetricMonitor("mae"), report).test(Given(), DataLoader(data, size), verbose=False)
+        for findings in report.findings("test"):  # Only rank 0 has any.
+            (table,) = findings["heads"][0]["tables"]
+            assert [row[0] for row in table["data"]] == list(map(name or int, want))
+        assert len(report.findings("test")) == (dist.get_rank() == 0)
+
+
+def images_are_scored_once_each(make):
+    logits, labels = VAL[0][:100].view(25, 4, 3), VAL[1][:100].view(25, 4)
+    pairs = zip(labels, logits.argmax(2), strict=True)
+    want = sum(sk.f1_score(*pair, average="macro") for pair in pairs) / 25
+    data = DataLoader([{"preds": x, "targets": y} for x, y in zip(logits, labels, strict=True)], 4)
+    (found,) = make(MetricMonitor("dice", intervals=0.9)).test(Given(), data, verbose=False)
+    assert found["test/dice_ci_low"] < found["test/dice"] == approx(want)
 
 
 def terms_that_only_some_ranks_have(make, rank, ranks):
@@ -250,6 +274,8 @@ def main(strategy, devices, nodes, device="cpu"):
     terms_that_only_some_ranks_have(make, rank, ranks)
     a_best_key_that_one_rank_logs(make, rank)
     flattened_tokens(make)
+    worst_rows_are_those_of_one_process(make)
+    images_are_scored_once_each(make)
     values |= uneven_shards_and_missing_heads(make, rank)
     traffic_is_bounded(make)
     an_error_on_one_rank_reaches_all(rank)

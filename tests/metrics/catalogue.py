@@ -42,6 +42,7 @@ class Case(NamedTuple):
         """The arguments of `update`, with every keyword that the metric reads."""
         rng = np.random.default_rng(seed)
         shape = (rows, 2) if "tasks" in self.options and not is_spectral(self.cls) else (rows,)
+        shape = (rows, 3, *shape[1:]) if "per_sample" in self.options else shape
         inputs, targets = sample(self.cls, shape, seed, dtype)
         if "tasks" in self.options and is_spectral(self.cls):
             inputs, targets = inputs[:, :2], targets[:, :2]
@@ -55,7 +56,9 @@ class Case(NamedTuple):
 
 
 def cases(cls):
-    """With and without each of the `CHOICES` that it has."""
+    """Per sample; and with and without each of the `CHOICES` that it has, last with all."""
+    if "per_sample" in naming.option_names(cls) and not cls.is_count:
+        yield Case(cls, {"per_sample": True})
     own = [name for name in CHOICES if name in naming.option_names(cls)]
     for count in range(len(own) + 1):
         for names in itertools.combinations(own, count):

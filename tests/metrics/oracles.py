@@ -4,6 +4,8 @@ An oracle takes the valid rows of one task as float64 arrays: `(x, y, w)`. Binar
 probabilities, and categorical `x` a row of probabilities per target.
 """
 
+import functools
+import itertools
 import math
 import warnings
 
@@ -13,9 +15,10 @@ import sklearn.metrics as sk
 import torch
 
 from lightmeter import metrics as m
+from lightmeter.metrics.retrieval import RetrievalMetric
 from lightmeter.metrics.spectral import SpectralMetric
 
-CLASSES, BINS = 4, 5
+CLASSES, BINS, QUANTILES = 4, 5, (0.1, 0.5, 0.75)
 EVERY_CLASS = list(range(CLASSES))
 BUILT_IN = sorted(
     {cls for cls in m.MetricRegistry.values() if getattr(m, cls.__name__, None) is cls},
@@ -25,6 +28,12 @@ OPTIONS = {
     m.BinaryFBeta: {"beta": 2},
     m.CategoricalFBeta: {"beta": 0.5},
     m.TopKAccuracy: {"k": 2},
+    m.PinballLoss: {"quantiles": QUANTILES},
+    # `test_per_sample.py` scores every metric by row.
+    m.BinaryDice: {"per_sample": False},
+    m.CategoricalDice: {"per_sample": False},
+    m.PSNR: {"per_sample": False, "data_range": 8},
+    **{cls: {"k": 2} for cls in BUILT_IN if issubclass(cls, RetrievalMetric)},
 }
 
 
@@ -113,6 +122,53 @@ def brier(x, y, w):
     return CLASSES * sk.mean_squared_error(np.eye(CLASSES)[y], x, sample_weight=w)
 
 
+def pinball(x, y, w):
+    each = enumerate(QUANTILES)
+    return np.mean([sk.mean_pinball_loss(y, x[:, at], sample_weight=w, alpha=q) for at, q in each])
+
+
+def psnr(x, y, w):
+    return 10 * np.log10(64 / np.float64(sk.mean_squared_error(y, x, sample_weight=w)))
+
+
+def of_list(cls, gains, k):
+    """A retrieval metric of gains that are in one definite order."""
+    hits = [place for place, gain in enumerate(gains[:k], 1) if gain > 0]
+    relevant, k = sum(gain > 0 for gain in gains), k or len(gains)
+
+    def dcg(gains):
+        return sum(gain / math.log2(place + 1) for place, gain in enumerate(gains[:k], 1))
+
+    return {
+        m.NDCG: dcg(gains) / dcg(sorted(gains, reverse=True)),
+        m.MeanReciprocalRank: 1 / hits[0] if hits else 0,
+        m.RecallAtK: len(hits) / relevant,
+        m.PrecisionAtK: len(hits) / k,
+        m.AveragePrecisionAtK: sum(n / at for n, at in enumerate(hits, 1)) / min(k, relevant),
+        m.HitRate: float(bool(hits)),
+    }[cls]
+
+
+@functools.cache
+def of_query(cls, scores, gains, k):
+    """The mean over every order that the scores allow."""
+    if not any(gains):
+        return math.nan
+    ties = [
+        [g for s, g in zip(scores, gains, strict=True) if s == one] for one in sorted({*scores})
+    ]
+    orders = itertools.product(*map(itertools.permutations, reversed(ties)))
+    return np.mean([of_list(cls, sum(order, ()), k) for order in orders])
+
+
+def retrieval(cls):
+    def oracle(x, y, w):
+        pairs = zip(x.tolist(), np.eye(CLASSES)[y].tolist(), strict=True)
+        return np.average([of_query(cls, (*s,), (*g,), 2) for s, g in pairs], weights=w)
+
+    return oracle
+
+
 def zero_if_nan(oracle):
     return lambda x, y, w: np.nan_to_num(oracle(x, y, w))
 
@@ -172,6 +228,11 @@ ORACLES = {
     m.ExplainedVariance: explained(sk.explained_variance_score),
     m.PearsonCorrCoef: repeated(scipy.stats.pearsonr),
     m.SpearmanCorrCoef: repeated(scipy.stats.spearmanr),
+    m.BinaryDice: decisions(sk.f1_score, **ZERO),
+    m.CategoricalDice: labels(sk.f1_score, **MACRO),
+    m.PSNR: psnr,
+    m.PinballLoss: pinball,
+    **{cls: retrieval(cls) for cls in BUILT_IN if issubclass(cls, RetrievalMetric)},
     m.SID: spectra(lambda q, y: scipy.special.rel_entr(q, y) + scipy.special.rel_entr(y, q)),
     m.Wasserstein: spectra(lambda q, y: abs(np.cumsum(q, 1) - np.cumsum(y, 1))),
 }
@@ -189,7 +250,7 @@ def answer(cls, x, y, w):
 
 
 def build(cls, **options):
-    return cls(**OPTIONS.get(cls, {}), **options)
+    return cls(**OPTIONS.get(cls, {}) | options)
 
 
 def is_spectral(cls):
@@ -201,7 +262,9 @@ def sample(cls, shape, seed=0, dtype=torch.float32):
     rng = np.random.default_rng(seed)
     if is_spectral(cls):
         x, y = rng.integers(1, 16, (2, *shape, BINS)) / 16
-    elif issubclass(cls, m.CategoricalMetric):
+    elif cls is m.PinballLoss:
+        x, y = rng.integers(1, 32, (*shape, len(QUANTILES))) / 4, rng.integers(1, 32, shape) / 4
+    elif issubclass(cls, m.CategoricalMetric | RetrievalMetric):
         x = (rng.multinomial(12, [1 / CLASSES] * CLASSES, shape) + 1) / 16
         y = rng.integers(0, CLASSES, shape)
     elif issubclass(cls, m.BinaryMetric):

@@ -20,12 +20,10 @@ IMAGES = torch.arange(4 * 16.0).reshape(4, 4, 4)
 
 @pytest.mark.parametrize("cls", BUILT_IN, ids=lambda cls: cls.__name__)
 def test_only_one_obvious_option_may_be_given_without_its_name(cls):
-    if name := {"TopKAccuracy": "k", "BinaryFBeta": "beta", "CategoricalFBeta": "beta"}.get(
-        cls.__name__
-    ):
-        assert repr(cls(3)) == repr(cls(**{name: 3})) != repr(cls())
+    if name := next((n for n in ("k", "beta", "quantiles") if n in cls.option_fields), None):
+        assert repr(cls(1)) == repr(cls(**{name: 1})) != repr(cls(0.25 if name != "k" else 2))
     with pytest.raises(TypeError, match=r"cannot tell what 10 is for\. Give its options by name"):
-        cls(*[3] * bool(name), 10)
+        cls(*[1] * bool(name), 10)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12])

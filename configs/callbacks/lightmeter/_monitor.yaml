@@ -10,6 +10,7 @@ metrics:
   metrics: null # the kind's defaults; a list replaces them
   options:
     task_weights: null
+    per_sample: null # true scores each row alone, and averages the rows
   preds: preds
   targets: targets
   extras: null

@@ -48,7 +48,7 @@ def test_multiclass_charts_and_table(metrics):
     assert drawn["confusion"]["data"] == [matrix.tolist()]
     areas = [sk.roc_auc_score(y == c, logits.softmax(1)[:, c], **weighted) for c in range(3)]
     assert [sk.auc(*line) for line in drawn["roc"]["data"]] == approx(areas)
-    (table,) = findings["heads"][0]["tables"]
+    table, _ = findings["heads"][0]["tables"]
     *scores, counts = sk.precision_recall_fscore_support(y, logits.argmax(1), **weighted)
     assert [row[0] for row in table["data"]] == ["a", "b", "c"]
     np.testing.assert_allclose(

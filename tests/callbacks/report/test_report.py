@@ -180,6 +180,6 @@ def test_a_browser_shows_figures_and_names_as_text(tmp_path):
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.S)[1]))
     assert len(seen["widths"]) == 4
     assert min(seen["widths"]) >= 250
-    assert seen["listed"] == NAMES
+    assert seen["listed"][:-20] == NAMES  # and then the worst rows
     assert [seen["drawn"].count(name) for name in NAMES] == [4, 4, 4]  # two axes, two legends
     assert seen["foreign"] == 0

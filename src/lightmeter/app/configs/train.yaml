@@ -38,9 +38,10 @@ hydra:
         lightmeter train -m experiment=digits model.lr=0.001,0.01
         lightmeter train model._target_=mine.Model data._target_=mine.Data callbacks=lightmeter/binary
 
-      experiment=            digits, multitask, screening, vae, language
+      experiment=            digits, multitask, screening, segmentation, vae, language
       callbacks=lightmeter/  binary, multiclass, multilabel, regression, multitask, spectral, cost,
-                             multihead, loss; in a list with one of those: best, threshold, report, recorder
+                             segmentation, binary_segmentation, retrieval, multihead, loss;
+                             in a list with one of those: best, threshold, report, recorder
       logger=lightmeter/     mlflow, tensorboard, both; '~logger' for none
 
       Override any key below, or add one with +key=value. --hydra-help lists Hydra's own flags.
