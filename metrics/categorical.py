@@ -241,6 +241,10 @@ class CategoricalFBeta(ClassAverage, Smoothed, Beta):
 class CategoricalSpecificity(ClassAverage):
     """tn / (tn + fp), averaged over classes."""
 
+    @property
+    def is_unbeatable(self) -> bool:  # type: ignore[override]
+        return bool(self.exclude_classes)  # Predicting an excluded class raises no false alarm.
+
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.specificity(counts)
 

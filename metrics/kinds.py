@@ -1,5 +1,6 @@
 """Stacks from what a config holds: short names, read as a kind of problem means them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,7 +21,10 @@ KINDS = {
     "binary_segmentation": ("binary_", ("dice", "iou", "precision", "recall")),
     "retrieval": ("retrieval_", ("ndcg", "mrr", "recall", "hit_rate")),
 }
-_DEFAULT_OPTIONS = {"segmentation": {"class_dim": 1}, "retrieval": {"k": 10}}
+_DEFAULT_OPTIONS: dict[Any, dict[str, int]] = {
+    "segmentation": {"class_dim": 1},
+    "retrieval": {"k": 10},
+}
 
 
 def stack_of(
@@ -49,17 +53,26 @@ def stack_of(
         known.update(naming.option_names(MetricRegistry[name]) or shared)
     naming.refuse_unknown("A metric", shared, sorted(known))
     shared |= {"multilabel": True} if kind == "multilabel" else {}
-    shared = _DEFAULT_OPTIONS.get(kind or "", {}) | shared
+    shared |= {k: v for k, v in _DEFAULT_OPTIONS.get(kind, {}).items() if k not in (options or ())}
 
     def chosen(name: str, own: Mapping[str, Any]) -> Any:
-        name, at, k = name.partition("@")
-        own = {**own, "k": k} if at else own
+        if at := name not in MetricRegistry and re.fullmatch(r"(.+)(?:@|_at_)([\d.]+)", name):
+            name, own = at[1], {**own, "k": at[2]}
         full_name = prefix + name if prefix + name in MetricRegistry else name
         if full_name not in MetricRegistry:
             short = [known[len(prefix) :] for known in MetricRegistry if known.startswith(prefix)]
-            hint = naming.suggestion(name, short) + ("" if kind else " Short names need a `kind`.")
+            hint = naming.suggestion(name, short) + (
+                " Another kind's metric needs its full name, such as 'binary_auroc'."
+                if kind
+                else " Short names need a `kind`."
+            )
             raise KeyError(f"There is no metric {name!r}. {hint}")
         taken = naming.option_names(MetricRegistry[full_name])
+        if at and taken is not None and "k" not in taken:
+            raise ValueError(
+                f"{name!r} has no k here, so leave out '@{at[2]}'. The metrics that have one are "
+                "top_k_accuracy and those of the kind 'retrieval'."
+            )
         inherited = {k: v for k, v in shared.items() if taken is None or k in taken}
         if kind == "multitask" and "tasks" in (taken or ()) and "tasks" not in {*inherited, *own}:
             raise ValueError("The multitask kind needs options.tasks: their names, or their count.")

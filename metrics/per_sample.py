@@ -24,15 +24,16 @@ class PerSample:
     def statistics(self) -> Sequence[RowMean]:
         """The mean of the rows' scores, and of their parts."""
         metric, parts = self._metric, tuple(self._metric.statistics())
+        ours: Any = next(kind for kind in type(metric).__mro__ if getattr(kind, "is_built_in", 0))
         options = {
             name: getattr(metric, name)
-            for name, option in metric.option_fields.items()
+            for name, option in ours.option_fields.items()
             if name not in _OF_THE_READER and getattr(metric, name) != option.default
         }
-        key = Key(f"{type(metric).alias} per sample", options)
         if metric.is_built_in:
+            key = Key(f"{type(metric).alias} per sample", options)
             return (RowMean(parts[0].reader, parts, self._of_rows, key.text(), key),)
-        key = Key("per sample", is_custom=True)
+        key = Key("per sample", options, is_custom=True)
         return (RowMean(parts[0].reader, parts, self._of_rows, metric.formula, key),)
 
     def _of_rows(self, *summaries: Any) -> Array:
@@ -67,7 +68,7 @@ class PerSample:
     def check(self, batch: Batch, layout: Layout) -> None:
         """Raise `ValueError` if a row is no more than a cell, or its cells differ in group."""
         alias, has_tasks = self._metric.alias, bool(self._metric.task_names)
-        if batch.targets.ndim - layout.is_soft < 2 + has_tasks:
+        if batch.targets.ndim - layout.is_soft < 2 + has_tasks and self._metric.kind != "retrieval":
             raise ValueError(
                 f"{alias} scores each row, such as an image, a series or a user, but targets of "
                 f"shape {tuple(batch.targets.shape)} have one cell per row"

@@ -172,14 +172,17 @@ class PSNR(MSE):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data_range is None:
-            raise TypeError(
-                "PSNR needs data_range: 1 for images from 0 to 1, 2 from -1 to 1, or 255 for bytes."
-            )
-        self._set_number("data_range", sys.float_info.min, sys.float_info.max)
+        try:
+            self._set_number("data_range", sys.float_info.min, sys.float_info.max)
+        except ValueError:
+            raise ValueError(
+                f"PSNR needs data_range, one number above 0, and not {self.data_range!r}: 1 for "
+                "images from 0 to 1, 2 from -1 to 1, or 255 for bytes."
+            ) from None
 
     def formula(self, mean: Array) -> Array:
-        return 20 * math.log10(self.data_range or 1) - 10 * library(mean).log10(mean)
+        noise = library(mean).log10(where(mean != 0, mean, 1))  # The gradient must stay finite.
+        return where(mean != 0, 20 * math.log10(self.data_range or 1) - 10 * noise, math.inf)
 
 
 @register()
@@ -223,7 +226,8 @@ class Agreement(RegressionMetric):
         return Moments(self.reader)
 
     def check(self, batch: Batch, layout: Layout) -> None:
-        if self.tasks is None and layout.columns > 1 and not self.per_sample:
+        is_series = self.per_sample and len(layout.shape) == 2
+        if self.tasks is None and layout.columns > 1 and not is_series:
             raise ValueError(
                 f"{self.alias} was given {layout.columns} columns. Set tasks={layout.columns} to "
                 "score each and average, or tasks='pooled' to treat them as one."

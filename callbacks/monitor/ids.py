@@ -1,96 +1,50 @@
-"""Which row is which, in a pass over one loader."""
+"""What each row is called, in a pass over one loader."""
 
-import copy
 import hashlib
+import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
 
-from lightmeter import naming
-from lightmeter.callbacks.monitor.paths import describe
-from lightmeter.metrics.maths import as_tensor, count_rows
+from lightmeter.callbacks.monitor.indices import Indices
+from lightmeter.metrics.maths import HostArray, as_tensor, count_rows
 from lightmeter.metrics.snapshot import Name, Snapshot
 from lightmeter.metrics.statistics import WorstRows
 
-Source = Literal["ids", "index", "place"]
+Source = Literal["number", "text", "index", "place"]  # The first two are the step's own `ids`.
 _NAMES_KEPT = 1 << 18  # Past so many, the device is read to learn which are still needed.
-
-
-class RecordedBatches:
-    """A batch sampler that remembers its latest batches. A shuffle cannot be run again."""
-
-    def __init__(self, batches: Any) -> None:
-        self.batches = batches
-        self.dealt: dict[int, Any] = {}
-
-    def __iter__(self) -> Iterator[Any]:
-        self.dealt = {}
-        return (self.dealt.setdefault(at, batch) for at, batch in enumerate(self.deal()))
-
-    def deal(self) -> Iterator[Any]:
-        """One epoch's batches of indices."""
-        return (batch for batch in self.batches)
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "batches"), name)
-
-
-def recorded(loader: Any) -> Any:
-    """The loader, or a copy of it whose batches' indices can be known."""
-    batches = _batch_sampler(loader)
-    if batches is None or isinstance(batches, RecordedBatches) or _is_in_order(batches):
-        return loader
-    loader = copy.copy(loader)
-    vars(loader).update(batch_sampler=RecordedBatches(batches), _iterator=None)
-    return loader
-
-
-def _batch_sampler(loader: Any) -> Any:
-    """None unless the loader gives one batch for each of its batch sampler's, in their order."""
-    is_plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-    if not is_plain or isinstance(loader.dataset, torch.utils.data.IterableDataset):
-        return None
-    return loader.batch_sampler if loader.in_order or not loader.num_workers else None
-
-
-def _is_in_order(batches: Any) -> bool:
-    return type(batches) is BatchSampler and type(batches.sampler) is SequentialSampler
+_STRAY = 1 << 62  # added to the place of a row that lacks the kind of id which the first had
 
 
 class Ids(NamedTuple):
-    """What a head's rows are called, and the ids of those whose keys are not their ids."""
+    """The ids of a head's worst rows by their keys, and of what kind they are."""
 
     source: Source
     names: dict[int, int | str]
 
 
 class RowKeys:
-    """Gives each row an integer that does not depend on its batch, nor if possible on its rank.
+    """Gives each row an integer, whose order depends on no batch and, if it can, on no rank.
 
-    That is its id, if it is an integer. For other ids it is the row's index, or else their hash.
-    This rank reads every `shards`-th row of the pass, from row `shard` on.
+    An id that is an integer is its own key. Any other row's comes of its index, or else of its
+    id's hash or its place. This rank reads shard number `shard`, of so many `shards`.
     """
 
     def __init__(self, loader: Any, heads: Sequence[Name], shard: int, shards: int) -> None:
-        self._batches, self._shard, self._shards = _batch_sampler(loader), shard, shards
-        self._rows = len(loader.dataset) if _is_in_order(self._batches) else None
-        self._size = getattr(self._batches, "batch_size", 0)
+        self._indices, self._shard, self._shards = Indices(loader), shard, shards
         self._seen = dict.fromkeys(heads, 0)
         self._sources: dict[Name, Source] = {}
-        self._named: list[tuple[Name, Tensor, list[Any]]] = []  # a batch's keys and its ids
-        self._name_count = 0
+        self._texts: list[tuple[Name, HostArray, Sequence[Any]]] = []  # a batch's keys and its ids
+        self._text_count = 0
 
     def of(self, targets: Any, ids: Any, batch_idx: int | None) -> Any:
         """The keys of a batch's rows, by head if there are heads."""
-        indices, found = None if batch_idx is None else self._indices(batch_idx), {}
+        indices, found = None if batch_idx is None else self._indices.of(batch_idx), {}
         for head in self._seen:
             if not head:
                 return self._keys(head, count_rows(targets), ids, indices)
@@ -99,55 +53,54 @@ class RowKeys:
                 found[head[0]] = self._keys(head, count_rows(own), given, indices)
         return found
 
-    def _indices(self, batch_idx: int) -> Tensor | None:
-        if self._rows is not None:
-            start = batch_idx * self._size
-            return torch.from_numpy(np.arange(start, min(start + self._size, self._rows)))
-        if not isinstance(self._batches, RecordedBatches):
-            return None
-        self._batches.dealt.pop(batch_idx - 1, None)
-        indices = np.asarray(self._batches.dealt.get(batch_idx), dtype=object)
-        are_numbers = indices.ndim == 1 and all(hasattr(each, "__index__") for each in indices)
-        return as_tensor(indices.astype(np.int64)) if are_numbers else None
-
-    def _keys(self, head: Name, rows: int, ids: Any, indices: Tensor | None) -> Tensor:
+    def _keys(self, head: Name, rows: int, ids: Any, indices: HostArray | None) -> Tensor:
         start, self._seen[head] = self._seen[head], self._seen[head] + rows
-        # Rows that were once flattened or filtered are not the data set's.
-        if indices is not None and (indices.shape[0] != rows or self._sources.get(head) == "place"):
-            indices = None
+        indices = indices if indices is not None and len(indices) == rows else None
+        own: Source = "place" if indices is None else "index"
         if ids is not None and (ids := _one_per_row(ids, rows)) is not None:
-            self._sources[head] = "ids"
-            if isinstance(ids, Tensor):
-                return ids
-            keys = _hashes(ids) if indices is None else indices
-            self._named.append((head, keys, ids))
-            self._name_count += rows
-            return keys
-        self._sources[head] = "place" if indices is None else "index"
-        if indices is None:
-            step = self._shards
-            return torch.from_numpy(
-                np.arange(start * step, (start + rows) * step, step) + self._shard
-            )
-        return indices
+            own = "number" if isinstance(ids, Tensor) else "text"
+        source = self._sources.setdefault(head, own) if rows else own
+        if own == source == "number":
+            return as_tensor(ids)
+        if ids is not None and source in ("number", "text"):
+            keys = _hashes(ids) if indices is None else self._spread(indices) - _STRAY
+            self._texts.append((head, keys, ids))
+            self._text_count += rows
+        elif indices is not None and source == "index":
+            keys = self._spread(indices)
+        else:
+            keys = self._spread(np.arange(start, start + rows)) + _STRAY * (source != "place")
+        return torch.from_numpy(keys)
+
+    def _spread(self, numbers: HostArray) -> HostArray:
+        """Ranks may use the same numbers for other rows."""
+        return numbers if self._shards == 1 else numbers * self._shards + self._shard
 
     def forget(self, snapshot: Snapshot) -> None:
-        """Once the ids are many, keep only those of the rows that are worst so far."""
-        if self._name_count > _NAMES_KEPT:
-            found = {head: ids.names for head, ids in self.ids(snapshot).items() if ids.names}
-            self._named = [(k, torch.tensor([*own]), [*own.values()]) for k, own in found.items()]
-            self._name_count = 0
+        """Once the texts are many, keep only those of the rows that are worst so far."""
+        if self._text_count > _NAMES_KEPT:
+            found = {head: self._texts_of(head, _worst(snapshot, head)) for head in self._sources}
+            self._texts = [(k, np.array([*own], int), [*own.values()]) for k, own in found.items()]
+            self._text_count = 0
+
+    def _texts_of(self, head: Name, wanted: Sequence[int]) -> dict[int, Any]:
+        own = [(keys, ids) for name, keys, ids in self._texts if name == head]
+        keys = np.concatenate([np.empty(0, np.int64), *(keys for keys, _ in own)])
+        ids = [one for _, each in own for one in each]
+        return {int(keys[at]): ids[at] for at in np.isin(keys, wanted).nonzero()[0]}
 
     def ids(self, snapshot: Snapshot) -> dict[Name, Ids]:
-        """By head, what this rank knows of a snapshot's worst rows."""
+        """By head, what this rank knows of a snapshot's worst rows. Integer ids need no name."""
         found = {}
         for head, source in self._sources.items():
-            names: dict[int, int | str] = {}
-            if own := [(keys, ids) for name, keys, ids in self._named if name == head]:
-                keys, ids = torch.cat([k for k, _ in own]), [i for _, each in own for i in each]
-                worst = [rows["key"] for rows in snapshot.summaries_of(head, WorstRows)]
-                for at in np.isin(keys.numpy(), np.concatenate([keys[:0], *worst])).nonzero()[0]:
-                    names[int(keys[at])] = ids[at] if type(ids[at]) is int else str(ids[at])
+            keys, names = _worst(snapshot, head), dict[int, int | str]()
+            for key in keys:
+                index, shard = divmod(key, self._shards)
+                if source != "place" and 0 <= key - _STRAY < self._seen[head] * self._shards:
+                    names[key] = f"place {key - _STRAY}"
+                elif source == "index" and self._shards > 1 and key < _STRAY:
+                    names[key] = f"{index} of rank {shard}" if self._indices.is_unshared else index
+            names |= {key: _text(own) for key, own in self._texts_of(head, keys).items()}
             found[head] = Ids(source, names)
         return found
 
@@ -156,32 +109,54 @@ def merged(by_rank: Sequence[Mapping[Name, Ids]]) -> dict[Name, Ids]:
     """What all ranks know."""
     found: dict[Name, Ids] = {}
     for own in by_rank:
-        for head, (source, names) in own.items():
-            found[head] = Ids(source, names | found.get(head, Ids(source, {})).names)
+        for head, ids in own.items():
+            found.setdefault(head, ids).names.update(ids.names)
     return found
 
 
-def _one_per_row(ids: Any, rows: int) -> Tensor | list[Any] | None:
-    """An array of integers as a tensor, and any other ids as a list."""
-    kind = getattr(getattr(ids, "dtype", None), "kind", "i")
-    if isinstance(ids, Tensor | np.ndarray):
-        ids = ids.reshape(-1)
-    if isinstance(ids, Tensor | np.ndarray) and kind == "i":
-        tensor = as_tensor(ids)
-        own = tensor.tolist() if tensor.is_floating_point() else tensor.long()
-    else:
-        own = naming.as_list(ids)
-    if len(own) == rows:
-        return own
+def _worst(snapshot: Snapshot, head: Name) -> list[int]:
+    return [key for rows in snapshot.summaries_of(head, WorstRows) for key in rows["key"].tolist()]
+
+
+def _one_per_row(ids: Any, rows: int) -> Tensor | Sequence[Any] | None:
+    """Integers as a tensor, and other ids as a list. Anything else may be a step's token ids."""
+    is_dense = not isinstance(ids, Tensor) or (ids.layout is torch.strided and not ids.is_nested)
+    if is_dense and getattr(ids, "shape", None) in ((rows,), (rows, 1), () if rows == 1 else 0):
+        if isinstance(ids, Tensor) and not ids.is_floating_point():
+            return ids.reshape(-1).long()
+        ids = (ids if isinstance(ids, Tensor) else np.asarray(ids)).reshape(-1).tolist()
+    ids = [ids] if isinstance(ids, str | int) else ids
+    if isinstance(ids, list | tuple) and len(ids) == rows and (not rows or _is_single(ids[0])):
+        with suppress(TypeError, ValueError, RuntimeError):  # Some may be text, or too large.
+            if rows and type(ids[0]) is Tensor and not ids[0].is_floating_point():
+                return torch.stack([each.reshape(()) for each in ids]).long()
+            if all(isinstance(each, int | np.integer) for each in ids):
+                return torch.tensor(ids, dtype=torch.long)
+        return list(ids)
     warnings.warn(
-        f"`ids` has {len(own)} values, as {describe(ids)}, for a head of {rows} rows. It is "
-        "ignored, so the worst rows are numbered. Give one id for each row, or a mapping by head.",
+        "The step's `ids` are not one integer or text for each row of the targets, so the report "
+        "numbers the worst rows instead. If an id has several parts, join them into one text; if "
+        "heads differ in their rows, give a mapping by head; if they are token ids, rename them.",
         stacklevel=1,
     )
     return None
 
 
-def _hashes(ids: Sequence[Any]) -> Tensor:
-    texts = (ascii(each).encode() for each in ids)
+def _is_single(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return all(size == 1 for size in value.shape)
+    return isinstance(value, str | bytes) or not hasattr(value, "__len__")
+
+
+def _text(value: Any) -> str:
+    value = value.item() if isinstance(value, Tensor | np.ndarray) else value
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return os.fsdecode(value) if isinstance(value, bytes) else str(value)
+
+
+def _hashes(ids: Sequence[Any]) -> HostArray:
+    """Below 0, where no place or index is."""
+    texts = (ascii(_text(each)).encode() for each in ids)
     digests = b"".join(hashlib.blake2s(text, digest_size=8).digest() for text in texts)
-    return as_tensor(np.frombuffer(digests, "<i8"))
+    return np.asarray(np.frombuffer(digests, "<i8") | -(1 << 63))

@@ -14,7 +14,9 @@ from lightmeter.metrics.statistics import Statistic
 class Listener(LightCallback):
     """A callback that each monitor calls, on every rank, before anything is checkpointed."""
 
-    names_rows = False  # whether it may ask for `WorstRows`, and so must know which row is which
+    def names_rows(self, stage: str) -> bool:
+        """Whether it may ask for `WorstRows` in a stage, and so must know which row is which."""
+        return False
 
     def extra_members(self, spec: Spec) -> Iterable[Member]:
         """More metrics to log, for the pass of "val" or "test" that is about to start."""

@@ -13,8 +13,9 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightmeter import naming
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.lightning import AfterHook, LightCallback
-from lightmeter.callbacks.monitor import choices, evaluation, ids, padding, pairings
+from lightmeter.callbacks.monitor import choices, evaluation, padding, pairings
 from lightmeter.callbacks.monitor.evaluation import Evaluation
+from lightmeter.callbacks.monitor.indices import Recording
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.known import KnownKeys
 from lightmeter.callbacks.monitor.listener import listeners
@@ -121,6 +122,7 @@ class MetricMonitor(LightCallback):
         self._can_meet = True  # whether all ranks will come to the next checkpoint
         self._is_starting = True  # whether no batch has been trained since `setup`
         self._evaluation: Evaluation | None = None
+        self._recording = Recording()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -140,13 +142,18 @@ class MetricMonitor(LightCallback):
             self._check_pairings(trainer)
         self._training.ranks = _ranks_of(trainer)
         self._can_meet = self._is_starting = True
-        if any(listener.names_rows for listener in listeners(trainer)):
-            lightning.wrap_evaluation_loaders(trainer, ids.recorded)
+        lightning.wrap_evaluation_loaders(trainer, functools.partial(self._recorded, trainer))
         if self.drop_padding and trainer.world_size > 1:
             unpadded = functools.partial(padding.unpadded, self._training.ranks)
             lightning.wrap_evaluation_loaders(trainer, unpadded)
         lightning.wrap_steps(trainer, functools.partial(self._run_step, trainer))
         keep_runs(trainer)
+
+    def _recorded(self, trainer: Trainer, loader: Any) -> Any:
+        stage = "test" if trainer.testing else "val"
+        if self.specs[stage].members and any(e.names_rows(stage) for e in listeners(trainer)):
+            self._recording.start(loader)
+        return loader
 
     def _check_pairings(self, trainer: Trainer, loaders: Collection[str] = ()) -> None:
         """A key with a loader's name in it can be told from the module's only once it is known."""
@@ -174,10 +181,11 @@ class MetricMonitor(LightCallback):
         return outputs
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Leave the module and the strategy as they were."""
+        """Leave the module, the loaders and the strategy as they were."""
         for path in chain(*self._submodules.values()):
             path.detach()
         AfterHook.cancel_all(pl_module)
+        self._recording.stop()
         lightning.unwrap(trainer.strategy)
         self._evaluation, self._training.stepped, self._is_attached = None, None, False
 

@@ -27,9 +27,9 @@ class OneHotPairs:
         """Take in a step's targets."""
         for head, (rows, is_paired) in list(self.suspects.items()):
             own = targets[head[0]] if head else targets
-            if isinstance(own, Tensor) and own.shape[1:] == (2,):
+            if isinstance(own, Tensor) and own.shape[1:2] == (2,):
                 sums_to_one = ((own.detach().sum(1) - 1).abs() < SUM_TOLERANCE).all()
-                self.suspects[head] = rows + len(own), sums_to_one & is_paired
+                self.suspects[head] = rows + own.numel() // 2, sums_to_one & is_paired
             elif own is not None:
                 del self.suspects[head]
 

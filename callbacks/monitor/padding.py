@@ -21,14 +21,14 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from lightmeter.callbacks.monitor.ids import RecordedBatches
+from lightmeter.callbacks.monitor.indices import is_index
 from lightmeter.metrics.ranks import Ranks
 
 Batches: TypeAlias = list[list[Any]]  # of indices into the data set
 _MULTIPLE = 64  # A sampler may pad each rank to whole batches, or to a multiple of up to this.
 
 
-class UnpaddedBatches(RecordedBatches):
+class UnpaddedBatches:
     """A rank's batches without its repeated rows.
 
     All ranks must run as many batches. So one that is left empty takes a row from an earlier one,
@@ -36,11 +36,10 @@ class UnpaddedBatches(RecordedBatches):
     """
 
     def __init__(self, batches: Any, sampler: Any, rows: int, ranks: Ranks) -> None:
-        super().__init__(batches)
-        self.own_sampler, self.rows, self.ranks = sampler, rows, ranks
+        self.batches, self.own_sampler, self.rows, self.ranks = batches, sampler, rows, ranks
         self.ignored: set[int] = set()
 
-    def deal(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[Any]]:
         is_standard, is_in_order = (
             _is_standard(self.own_sampler),
             type(self.batches) is BatchSampler,
@@ -64,6 +63,12 @@ class UnpaddedBatches(RecordedBatches):
                 batches[at] = padded[at][:1]
                 self.ignored.add(at)
         yield from batches
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "batches"), name)
 
 
 def unpadded(ranks: Ranks, loader: Any) -> Any:
@@ -133,7 +138,7 @@ def _ends_in_a_repeat(sampler: Any) -> bool:
 
 def _without_repeats(padded: Batches, rows: int, ranks: Ranks) -> Batches:
     """For a sampler of the user's own, which only the other ranks' indices can show to pad."""
-    own = [[int(each) if _is_index(each) else None for each in batch] for batch in padded]
+    own = [[int(each) if is_index(each) else None for each in batch] for batch in padded]
     by_shard = dict(ranks.gathered((ranks.shard, (rows, own))))
     dealt, me = [each for _, each in by_shard.values()], list(by_shard).index(ranks.shard)
     if {size for size, _ in by_shard.values()} != {rows} or not _pads(dealt, rows):
@@ -149,10 +154,6 @@ def _without_repeats(padded: Batches, rows: int, ranks: Ranks) -> Batches:
             if rank == me and batch is not None:
                 kept.append(new)
     return kept
-
-
-def _is_index(value: Any) -> bool:
-    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)
 
 
 def _pads(dealt: Sequence[Batches], rows: int) -> bool:

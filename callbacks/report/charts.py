@@ -49,7 +49,7 @@ def _of_rows(head: HeadResults, classes: Any, sample: State) -> Iterator[Chart]:
         counts, edges = np.histogram(
             values.astype(float), 20, span, weights=sample["weight"][is_drawn]
         )
-        note = "Dashed: the mean." + (
+        note = "Dashed: the mean." * bool(np.isfinite(score.value)) + (
             "" if sample["is_whole"] else f" A sample of {len(values):,}."
         )
         mean = [[score.value, 0, score.value, 1]] if np.isfinite(score.value) else []

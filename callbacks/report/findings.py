@@ -90,4 +90,4 @@ def guess_text(line: Line) -> str:
 
 def cell_text(value: str | float) -> str:
     """An id, a label or a number, of one row."""
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

@@ -46,8 +46,6 @@ class MetricReport(Listener):
         dirpath: The folder for `report.html`; by default the run's own.
     """
 
-    names_rows = True
-
     def __init__(
         self,
         stages: str | Sequence[str] = ("val", "test"),
@@ -90,6 +88,10 @@ class MetricReport(Listener):
         else:
             self._start_afresh()
         hand_back(trainer, self, "path", "_name", "_found")
+
+    def names_rows(self, stage: str) -> bool:
+        """In the stages that it covers."""
+        return stage in self.stages
 
     def extra_statistics(self, spec: Spec) -> Iterator[tuple[Name, Statistic]]:
         """What the charts, the constant guess and the worst rows need."""

@@ -63,7 +63,7 @@ def _as_json(table: Table) -> str:
     def cell(value: str | float) -> str | float | None:
         if isinstance(value, str | int):
             return value
-        return float(f"{value:.6g}" if value % 1 else value) if math.isfinite(value) else None
+        return float(f"{value:.7g}" if value % 1 else value) if math.isfinite(value) else None
 
     data = [[cell(value) for value in row] for row in table["data"]]
     return json.dumps({"columns": table["columns"], "data": data})

@@ -1,6 +1,7 @@
 """The accuracy trap: each score against a constant guess, and the positives that were missed."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from lightmeter.callbacks.monitor.keys import Results, worst_group
@@ -9,6 +10,7 @@ from lightmeter.callbacks.report.heads import HeadResults, decisions
 from lightmeter.metrics import Direction, Score
 
 _ROUNDING = 1e-6
+_PER_SAMPLE = "Scored row by row, and then averaged"
 
 
 def lines(results: Results, heads: list[HeadResults]) -> list[Line]:
@@ -56,7 +58,7 @@ def notes(head: HeadResults) -> list[str]:
     """Sentences on a head's errors."""
     if head.nans:
         return [f"{count_text(head.nans)} predictions are NaN."]
-    found = []
+    found = list(_on_averages(head))
     for statistic in filter(head.summary, decisions(head.metrics)):
         tp, fp, fn, _ = (float(count.sum()) for count in head.summary(statistic))
         cut = statistic.threshold
@@ -68,8 +70,23 @@ def notes(head: HeadResults) -> list[str]:
     return found
 
 
+def _on_averages(head: HeadResults) -> Iterator[str]:
+    """What the metrics' names do not tell."""
+    by_sentence: dict[str, list[str]] = {}
+    for name, score in head.scores.items():
+        if getattr(score.metric, "kind", None) == "retrieval" and score.metric.k:
+            words = f"Of each query's first {score.metric.k} candidates"
+            by_sentence.setdefault(words, []).append(printable(name))
+        elif score.metric.has_lanes and not score.metric.is_count:
+            words = _PER_SAMPLE if score.metric.per_sample else "Of all cells together"
+            by_sentence.setdefault(words, []).append(printable(name))
+    if by_sentence.keys() - {"Of all cells together"}:
+        yield " ".join(f"{words}: {', '.join(names)}." for words, names in by_sentence.items())
+
+
 def _verdict(score: Score, guess: float) -> Literal["better", "no better", "unbeatable", ""]:
-    if score.metric.is_unbeatable:  # Losing to it says nothing about a model.
+    # Losing to it says nothing about a model. Per sample, false alarms in empty rows may cost it.
+    if score.metric.is_unbeatable and (guess == 1 or not score.metric.per_sample):
         return "unbeatable"
     if math.isnan(score.value):
         return ""

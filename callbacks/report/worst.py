@@ -10,7 +10,6 @@ from lightmeter.metrics.maths import sigmoid
 from lightmeter.metrics.statistics import BinaryCounts, ClassCounts, ScoreRange, State
 
 _SOURCES = {
-    "ids": "",
     "index": "An id is the row's index in the data set.",
     "place": "An id is the row's place in the pass, from 0.",
 }
@@ -37,7 +36,7 @@ def tables(
         title=f"The {len(names)} rows with the largest error",
         columns=list(columns),
         data=[list(row) for row in zip(*columns.values(), strict=True)],
-        note=f"The error is {printable(error.name)}. {_SOURCES[ids.source]} {note}".strip(),
+        note=f"The error is {printable(error.name)}. {_SOURCES.get(ids.source, '')} {note}".strip(),
     )
 
 

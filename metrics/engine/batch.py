@@ -83,6 +83,6 @@ def _numeric(name: str, value: Any) -> Tensor:
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{name} must be a tensor, an array or a list of numbers, but it is a "
-            f"{type(value).__name__}. Convert it to numbers; to score a mapping of heads, use "
-            "MultiHeadMetric."
+            f"{type(value).__name__} that torch cannot read: {error} Convert it to numbers, with "
+            "rows of one length; to score a mapping of heads, use MultiHeadMetric."
         ) from error

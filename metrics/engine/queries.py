@@ -28,6 +28,9 @@ class QueryReader(Reader):
         return Key("queries", {**super().stored_key().options, "ignored": self.mask_target})
 
     def layout(self, batch: Batch) -> Layout:
+        weights = shapes.squeezed(getattr(batch.extras.get("sample_weight"), "shape", ()))
+        if len(weights) > 1 and weights == shapes.squeezed(batch.inputs.shape):
+            raise ValueError("sample_weight has a value for each candidate. Give one per query.")
         mask = getattr(batch.extras.get("mask"), "shape", ())
         return shapes.with_candidates(batch.inputs.shape, batch.targets.shape, mask)
 

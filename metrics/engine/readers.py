@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from lightmeter.metrics.engine import shapes
@@ -75,9 +76,11 @@ class Reader:
     def check(self, batch: Batch) -> Layout:
         """The layout, after raising `ValueError` for any shape that does not fit it."""
         layout = self.layout(batch)
+        if batch.inputs.is_sparse or batch.targets.is_sparse:
+            raise ValueError("Inputs and targets cannot be sparse. Pass their .to_dense().")
         expected = self.tasks or (self.column_weights and len(self.column_weights))
-        one_row = len(layout.shape) == 1 and expected == 1
-        if expected and layout.columns != expected and not one_row:
+        is_lone = expected == 1 and (len(layout.shape) == 1 or batch.targets.shape[-1] == 1)
+        if expected and layout.columns != expected and not is_lone:
             option = "tasks" if self.tasks else "task_weights"
             raise ValueError(
                 f"{option} is for {expected} columns, but targets of shape "
@@ -158,7 +161,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class QuantileReader(Reader):
-    """Reads a prediction for each quantile. The cells' inputs are those nearest to the median."""
+    """Reads a prediction for each quantile. The cells' inputs are the medians among those."""
 
     quantiles: tuple[float, ...] = (0.5,)
 
@@ -172,8 +175,10 @@ class QuantileReader(Reader):
         count = len(self.quantiles)
         each = arrays.floating(cells.matrix(cells.batch.inputs)).reshape(-1, cells.tasks, count)
         cells.quantiles = each if cells.valid is None else sums.filled(each, cells.valid[..., None])
-        middle = min(range(count), key=lambda at: abs(self.quantiles[at] - 0.5))
-        cells.inputs = cells.quantiles[..., middle]
+        order = sorted(range(count), key=self.quantiles.__getitem__)
+        place = float(np.interp(0.5, sorted(self.quantiles), range(count)))
+        low, high = (cells.quantiles[..., order[end(place)]] for end in (math.floor, math.ceil))
+        cells.inputs = low + (high - low) * (place % 1) if place % 1 else low
         return None if checks.known_finite(each) else abs(cells.quantiles).sum(-1)
 
 

@@ -60,8 +60,8 @@ def same_shape(inputs: Shape, targets: Shape) -> Layout:
         raise ValueError(
             f"{_both(inputs, targets)} do not match. This metric takes one input per target. For "
             'a score per class, use a Categorical metric, as a monitor does with kind="multiclass".'
-            " Of a mean and a variance, pick the mean, as in [..., 0]."
-            + _if_squeezed(inputs, targets)
+            " Of a mean and a variance, pick the mean, as in [..., 0]. To score the median of some "
+            "quantiles, give it a head of its own." + _if_squeezed(inputs, targets)
         )
     return Layout(trimmed(targets))
 
@@ -89,12 +89,18 @@ def with_classes(
     """The layout of a score per class and target, or of a predicted label per target."""
     shape, scores = squeezed(targets), tuple(inputs)
     if not floating and squeezed(scores) == shape:
+        if class_dim in range(1, len(scores) - 1) and scores[class_dim] == classes:
+            raise ValueError(
+                f"Integer inputs of shape {scores} may be one-hot, since axis {class_dim} has "
+                "num_classes entries. If so, pass them as floats. If they are predicted labels, "
+                "leave class_dim at -1."
+            )
         if classes is None:
             raise ValueError(
                 "Integer inputs of the targets' shape are predicted labels, which do not show how "
                 "many classes there are. If they are one-hot rows, pass the argmax of both, with "
-                "num_classes; if several labels may hold at once, use a Binary metric. Otherwise "
-                "set num_classes, or pass a score per class."
+                "num_classes, or else floats; if several labels may hold at once, use a Binary "
+                "metric. If they are labels, set num_classes, or pass a score per class."
             )
         return Layout(trimmed(targets), classes)
     axis = class_dim + len(scores) if class_dim < 0 else class_dim
@@ -113,7 +119,7 @@ def with_classes(
         raise ValueError(
             f"Inputs of shape {scores} have a class axis of {scores[axis]}. For one score per "
             'target, use a Binary metric, as a monitor does with kind="binary" or '
-            '"binary_segmentation".'
+            '"binary_segmentation". Pass predicted labels as integers.'
         )
     if classes not in (None, scores[axis]):
         raise ValueError(f"num_classes is {classes}, but the inputs score {scores[axis]} classes.")
@@ -150,7 +156,8 @@ def with_candidates(inputs: Shape, targets: Shape, mask: Shape) -> Layout:
             f"{_both(inputs, targets)} do not fit a retrieval metric. Inputs are queries by "
             "candidates: pad the lists to one length, with a `mask` that is false in the padding. "
             "Targets are gains of that shape, such as 1 for each relevant candidate, or one index "
-            "per query." + _if_squeezed(inputs, targets)
+            "per query. A single query needs a first axis: `[None]`."
+            + _if_squeezed(inputs, targets)
         )
     try:
         aligned("mask", mask, queries)

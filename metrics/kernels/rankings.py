@@ -49,7 +49,9 @@ class Candidates:
         self.count = arrays.real(arrays.full(len(scores), scores.shape[1], scores))[:, None]
         if present is not None:  # The absent come last, even after scores of -inf.
             own, flags = arrays.as_tensor(scores), arrays.as_tensor(present)
-            own = own.clamp(min=torch.finfo(own.dtype).min).where(flags, -math.inf)
+            lowest, step = torch.finfo(own.dtype).min, torch.finfo(own.dtype).eps
+            own = own.clamp(min=lowest * (1 - step)).masked_fill_(own == -math.inf, lowest)
+            own = own.where(flags, -math.inf)
             scores, self.count = arrays.beside(own, scores), _per_query(present)
             gains = sums.filled(gains, present) if arrays.is_floating(gains) else gains * present
         self.scores, self.gains = scores, gains

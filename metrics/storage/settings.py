@@ -30,6 +30,7 @@ IDENTITY = "class or function"
 _DEPTH, _ITEMS, _VALUES = 4, 256, 2000  # levels, items of one value, and values of one metric
 _SUMMED = 100_000
 _ENTRIES = ("__call__", "forward", "update", "statistics")  # where a state is gathered
+_FORMULAS = ("formula", "by_class", "of_counts")  # Per sample, the state holds what they gave.
 _RECORDS = ("__dataclass_fields__", "__attrs_attrs__", "__pydantic_core_schema__")
 _INCIDENTAL = {"device", "training"}
 
@@ -162,7 +163,8 @@ def _parts(subject: Any, usage: Usage) -> tuple[dict[Any, Any], Usage]:
     if isinstance(subject, type):
         return {}, usage
     if callable(subject):
-        usage = usage.of_methods(type(subject), _ENTRIES)
+        is_per_sample = vars(subject).get("per_sample") if hasattr(subject, "__dict__") else False
+        usage = usage.of_methods(type(subject), _ENTRIES + _FORMULAS * (is_per_sample is True))
         return _read_attributes(subject, usage), usage
     is_record = any(hasattr(type(subject), mark) for mark in _RECORDS)
     if is_record or isinstance(subject, dict | Namespace | SimpleNamespace):

@@ -103,6 +103,15 @@ def worst_rows_are_those_of_one_process(make):
             (table,) = findings["heads"][0]["tables"]
             assert [row[0] for row in table["data"]] == list(map(name or int, want))
         assert len(report.findings("test")) == (dist.get_rank() == 0)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for name, spelt in (({}, "{1} of rank {0}"), ({"ids": "{}-{}"}, "{}-{}")):
+        shard = [{"preds": 10.0 * rank + at, "targets": 0.0} for at in range(2)]
+        shard = [r | {k: v.format(rank, at) for k, v in name.items()} for at, r in enumerate(shard)]
+        run = make(MetricMonitor("mae"), report, use_distributed_sampler=False)
+        run.test(Given(), DataLoader(shard, 2), verbose=False)
+        for findings in report.findings("test"):
+            got = [row[0] for row in findings["heads"][0]["tables"][0]["data"]]
+            assert got[::-1] == [spelt.format(r, at) for r in range(ranks) for at in range(2)]
 
 
 def images_are_scored_once_each(make):

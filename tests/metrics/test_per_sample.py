@@ -278,8 +278,14 @@ def test_training_on_the_pinball_loss_finds_the_quantiles():
         (lambda: m.CategoricalF1(exclude_classes=255)(torch.eye(3), [0, 1, 2]), "use mask_target"),
         (lambda: m.CategoricalF1(exclude_classes=[0, 1])(torch.eye(2), [0, 1]), "one must be left"),
         (lambda: m.CategoricalF1(exclude_classes=["background"]), "classes' numbers"),
+        (
+            lambda: m.CategoricalDice(class_dim=1, num_classes=2)(*[torch.eye(2)[None].long()] * 2),
+            "as floats",
+        ),
+        (lambda: m.R2Score(per_sample=True)(*torch.rand(2, 4, 5, 3)), "Set tasks=3"),
+        (lambda: m.NDCG()(torch.eye(2), torch.eye(2).to_sparse()), "to_dense"),
         (lambda: m.PSNR(), "255 for bytes"),
-        (lambda: m.PSNR(data_range=0), "data_range must be"),
+        (lambda: m.PSNR(data_range=0), "one number above 0"),
         (lambda: m.PinballLoss([10, 50, 90]), "from 0 to 1"),
         (lambda: m.PinballLoss([0.1, 0.9])(torch.ones(4, 2, 3), torch.ones(4, 3)), "last axis"),
         (lambda: m.MetricRegistry["cost"](per_sample=True), "no option 'per_sample'"),
@@ -314,3 +320,32 @@ def test_waiting_sequences_of_uneven_length_equal_those_that_never_wait(cls, bac
     for got, want in zip(waiting.scores().values(), at_once.scores().values(), strict=True):
         assert (got.value, got.support) == approx((want.value, want.support))
         assert got.by_group == approx(want.by_group)
+
+
+def test_a_users_formula_is_known_by_its_settings_and_its_parents_options():
+    class Tversky(m.BinaryFBeta):
+        def formula(self, counts):
+            return counts.tp / (counts.tp + self.share * counts.fp) * self.beta
+
+    def running(share, beta=1):
+        metric = Tversky(beta, per_sample=True)
+        metric.share = share
+        return Running(metric)
+
+    before = running(0.5)
+    before.update([[1.0, 1.0, 1.0]], [[1, 0, 0]])
+    assert running(0.5).merge(before).average == 0.5
+    for other in (running(0.1), running(0.5, 2)):
+        with pytest.raises(ValueError, match="Cannot merge"):
+            other.merge(before)
+
+
+def test_one_channel_may_be_named_as_a_task():
+    x, y = sample(m.MAE, (3, 6, 1))
+    assert_same(m.RMSE(tasks=1, per_sample=True)(x, y), m.RMSE(per_sample=True)(x, y))
+
+
+def test_a_perfect_image_spoils_no_other_images_gradient():
+    images = torch.tensor([[0.0, 0.0], [0.5, 0.5]], requires_grad=True)
+    m.PSNR(data_range=1).as_loss()(images, torch.zeros(2, 2)).backward()
+    assert images.grad.flatten().tolist() == approx([0, 0, *[5 / math.log(10) / 0.5] * 2])

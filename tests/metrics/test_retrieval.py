@@ -118,7 +118,7 @@ def test_the_support_is_the_queries_that_have_something_relevant():
         (([[0.1, 0.2]], [[1, math.inf]]), "negative or infinite"),
         (([[0.1, 0.2]], [[1, 0]], [[0, -math.inf]]), "mask == 0"),
         (([[0.1, 0.2]], [[1, 0]], [[1, 1, 1]]), "mask has shape"),
-        (([[0.1, 0.2]], [[1, 0]], None, [[1, 2]]), "sample_weight has shape"),
+        (([[0.1, 0.2]], [[1, 0]], None, [[1, 2]]), "one per query"),
     ],
 )
 def test_misuse_names_its_cure(backend, arguments, message):
@@ -136,3 +136,20 @@ def test_data_in_which_no_order_could_be_wrong_is_doubted(backend, gains, messag
         running.snapshot().check_doubts(refused_from=8)
     running.update([[1.0, 2.0]], [[0, 1]])
     running.snapshot().check_doubts(refused_from=8)
+
+
+def test_the_kinds_k_gives_way_to_none_and_to_a_name():
+    stack = m.stack_of(["ndcg", "recall_at_20", "hit_rate@3"], "retrieval", {"k": None})
+    assert {name: each.k for name, each in stack.items()} == {
+        "ndcg": None,
+        "recall_at_20": 20,
+        "hit_rate_at_3": 3,
+    }
+    with pytest.raises(ValueError, match="top_k_accuracy"):
+        m.stack_of("accuracy@5", "multiclass")
+
+
+def test_padding_comes_after_the_lowest_scores_and_per_sample_changes_nothing(backend):
+    scores = torch.tensor([[0, -math.inf, torch.finfo().min]])
+    for metric in (m.MeanReciprocalRank(), m.MeanReciprocalRank(per_sample=True)):
+        assert [metric(scores, [at], [[0, 1, 1]]) for at in (1, 2)] == [0.5, 1]

@@ -7,5 +7,5 @@ defaults:
 metrics:
   kind: retrieval
   options:
-    k: 10
+    k: 10 # null for all candidates
     mask_target: [-1, -100]

@@ -93,3 +93,24 @@ def test_a_forecast_is_logged_by_quantile_and_horizon_in_the_targets_own_units()
     assert logger.values("test/loss_of_by_quantile/0.9") == [approx(want)]
     want = m.PinballLoss([0.1, 0.5, 0.9])(preds[:, 1], targets[:, 1]).item() * 10
     assert logger.values("test/loss_of_by_task/2h") == [approx(want)]
+
+
+def test_the_page_says_how_each_metric_is_averaged_and_judges_no_free_specificity():
+    options = {"exclude_classes": 0}
+    monitor = MetricMonitor(["dice", "specificity"], kind="segmentation", options=options)
+    findings = found(monitor, preds=LOGITS, targets=MASKS)
+    assert named(findings["lines"])["specificity"]["verdict"] == "unbeatable"
+    (note,) = findings["heads"][0]["notes"]
+    assert note == "Scored row by row, and then averaged: dice. Of all cells together: specificity."
+
+
+def test_an_interval_is_shown_by_its_middle():
+    monitor = MetricMonitor([m.PinballLoss([0.95, 0.05])])
+    findings = found(monitor, preds=torch.tensor([[3.0, 1.0]]), targets=torch.zeros(1))
+    assert named(findings["heads"][0]["tables"])["worst_rows"]["data"][0][2] == approx(2)
+
+
+def test_one_hot_masks_are_refused_for_a_binary_segmentation():
+    masks = torch.stack([MASKS == 0, MASKS > 0], 1)
+    with pytest.raises(ValueError, match=r"targets\[:, 1\]"):
+        found(MetricMonitor(kind="binary_segmentation"), preds=masks * 1.0, targets=masks)

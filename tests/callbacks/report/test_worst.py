@@ -1,5 +1,6 @@
 """The worst rows, against a sort of all the rows' errors."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -173,7 +174,7 @@ def test_flattened_rows_get_places_and_ids_that_do_not_fit_a_warning():
         return twice | {"ids": batch[1]}
 
     report = MetricReport(max_figures=0)
-    with pytest.warns(UserWarning, match="one id for each row"):
+    with pytest.warns(UserWarning, match="one integer or text for each row"):
         toys.trainer(toys.monitor(), report).test(toys.Echo(step), toys.loader((LOGITS, LABELS)))
     assert table(report.findings("test")[0])["id"] == worst(LOSSES.repeat_interleave(2))
 
@@ -212,3 +213,55 @@ def test_ids_stay_text_in_the_page_and_in_mlflows_table():
     assert [row[0] for row in stored["data"]] == list(map(str, names))
     assert "<script" not in page
     assert "&lt;script&gt;alert(1)" in page
+
+
+@pytest.mark.parametrize(
+    ("given", "want"),
+    [
+        ([torch.tensor(7), torch.tensor(9)], [9, 7]),
+        (np.array([[7], [9]], np.uint8), [9, 7]),
+        (torch.tensor([7.0, 9.5]), ["9.5", "7"]),
+        ((b"a", b"b"), ["b", "a"]),
+        ([2**70, 1], ["1", str(2**70)]),
+        ([("a", "b"), torch.tensor([1, 2])], None),
+        ({"user": [1, 2], "item": [3, 4]}, None),
+        (torch.tensor([[5, 6]]), None),
+        ([[1, 2, 3], [4]], None),
+        (torch.ones(2).to_sparse(), None),
+    ],
+)
+def test_only_what_is_plainly_one_id_per_row_is_taken_for_that(given, want, recwarn):
+    model, report = support.Given(), MetricReport(max_figures=0)
+    model.test_step = lambda batch: {"preds": batch, "targets": batch * 0, "ids": given}
+    toys.trainer(MetricMonitor("mae"), report).test(model, DataLoader([1.0, 2.0], 2), verbose=False)
+    assert table(report.findings("test")[0])["id"] == (want or [1, 0])
+    assert any("`ids`" in str(each.message) for each in recwarn) == (not want)
+
+
+def test_rows_that_lack_the_first_batchs_kind_of_id_say_so():
+    def kept(batch):
+        return {
+            "preds": torch.tensor([x for x in batch if x]),
+            "targets": torch.zeros(len([x for x in batch if x])),
+        }
+
+    data = DataLoader([0.0, 1.0, 2.0, 3.0], 2, sampler=[3, 2, 1, 0], collate_fn=kept)
+    assert of_loader(MetricMonitor("mae"), data)["id"] == ["3", "2", "place 2"]
+
+
+def test_a_batch_sampler_stays_the_users_own():
+    class Resizing(toys.Echo):
+        def on_test_start(self):
+            sampler = self.trainer.test_dataloaders.batch_sampler
+            assert isinstance(sampler, torch.utils.data.BatchSampler)
+            assert type(copy.deepcopy(sampler)) is torch.utils.data.BatchSampler
+            sampler.note = "written"
+
+    options = {"shuffle": True, "num_workers": 1, "persistent_workers": True}
+    data, report = toys.loader((LOGITS, LABELS), 50, **options), MetricReport(max_figures=0)
+    own = data.batch_sampler
+    for _ in range(2):
+        toys.trainer(toys.monitor(), report).test(Resizing(), data, verbose=False)
+        assert table(report.findings("test")[0])["id"] == worst(LOSSES)
+        assert data.batch_sampler is own
+    assert own.note == "written"
