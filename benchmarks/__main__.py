@@ -13,8 +13,19 @@ import torch
 from benchmarks import harness
 from benchmarks.harness import Comparison
 
-PARTS = ("trainer", "metrics", "single", "rows", "loggers", "ranks", "cost", "growth", "demo")
-GPU_PARTS = ("metrics", "gpu", "single", "rows", "trainer")
+PARTS = (
+    "trainer",
+    "metrics",
+    "single",
+    "rows",
+    "health",
+    "loggers",
+    "ranks",
+    "cost",
+    "growth",
+    "demo",
+)
+GPU_PARTS = ("metrics", "gpu", "single", "rows", "health", "trainer")
 
 
 def duration(seconds: float) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightmeter.callbacks.best import BestMetrics
+    from lightmeter.callbacks.health.health import HealthMonitor
     from lightmeter.callbacks.monitor.monitor import MetricMonitor
     from lightmeter.callbacks.recorder.recorder import RunRecorder
     from lightmeter.callbacks.report.report import MetricReport
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BestMetrics",
+    "HealthMonitor",
     "MetricMonitor",
     "MetricReport",
     "RunKeeper",
@@ -25,6 +27,7 @@ __all__ = [
 
 _MODULES = {
     "BestMetrics": "best",
+    "HealthMonitor": "health.health",
     "MetricMonitor": "monitor.monitor",
     "MetricReport": "report.report",
     "RunKeeper": "run_keeper",

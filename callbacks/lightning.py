@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.data import _extract_batch_size
 from torch import Tensor
 from typing_extensions import Self
 
+from lightmeter.metrics.ranks import Ranks
 from lightmeter.naming import Spellchecked
 
 if TYPE_CHECKING:
@@ -122,6 +122,15 @@ def excuse_repeated_check(trainer: Trainer, keys: Collection[str]) -> None:
             callback.wait_count -= 1
 
 
+def ranks_of(trainer: Trainer) -> Ranks:
+    """The trainer's processes, and which of them read the same rows. All must call this."""
+    if trainer.world_size == 1:
+        return Ranks()
+    return Ranks.of(
+        shard=(trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
+    )
+
+
 # The loops' progress
 
 
@@ -157,6 +166,11 @@ def position(trainer: Any, accumulation: int) -> Position:
     is_due = every > 0 and (trainer.should_stop or not (step + 1) % every)
     is_logged = is_due and (is_last or not count % accumulation)
     return Position(loop.epoch_progress.current.processed, count - 1, step, is_logged, is_last)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the optimiser will not step after this batch."""
+    return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
 def is_counted(trainer: Any) -> bool:
@@ -205,7 +219,7 @@ def restart_validation(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop.val_loop.batch_progress.reset_on_run()
 
 
-# Patches of the module and the strategy
+# Patches of the module, the strategy and the loop
 
 
 def log_as_result(module: LightningModule, values: Mapping[str, Tensor]) -> None:
@@ -250,12 +264,12 @@ class _Patch(functools.partial[Any]):
 
 
 def _patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Have calls of a method of the strategy or its launcher go through `around(method, ...)`."""
+    """Have calls of a method go through `around(method, ...)`."""
     vars(owner)[name] = _Patch(around, getattr(owner, name))
 
 
-def unwrap(owner: Strategy) -> None:
-    """Leave the strategy as it was."""
+def unwrap(owner: Any) -> None:
+    """Leave the strategy, a plugin or a loop as it was."""
     for name, method in list(vars(owner).items()):
         if isinstance(method, _Patch):
             while isinstance(method, _Patch):
@@ -272,6 +286,39 @@ def wrap_steps(trainer: Trainer, around: Callable[..., Any]) -> None:
     """
     for name in ("training_step", "validation_step", "test_step"):
         _patch(trainer.strategy, name, functools.partial(around, name))
+
+
+def watch_fetches(trainer: Trainer, before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Call these around each wait for the training loader: for a batch, or to start an epoch.
+
+    Between two batches' hooks lie other callbacks and the loggers too.
+    """
+    loop = trainer.fit_loop.epoch_loop
+    _patch(loop, "on_run_start", functools.partial(_between, before, after))
+    _patch(loop, "_on_before_fetch", functools.partial(_between, bool, before))
+    _patch(loop, "_on_after_fetch", functools.partial(_between, after, bool))
+
+
+def watch_backward(trainer: Trainer, after: Callable[[Tensor], None]) -> None:
+    """Call `after(loss)` once each backward pass is over, and before any hook is."""
+    _patch(trainer.precision_plugin, "backward", functools.partial(_backward, after))
+
+
+def stop_watching(trainer: Trainer) -> None:
+    """Undo `watch_fetches` and `watch_backward`."""
+    unwrap(trainer.fit_loop.epoch_loop)
+    unwrap(trainer.precision_plugin)
+
+
+def _backward(after: Any, backward: Any, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+    backward(loss, *args, **kwargs)
+    after(loss)
+
+
+def _between(before: Any, after: Any, method: Any, *args: Any) -> None:
+    before()
+    method(*args)
+    after()
 
 
 def wrap_evaluation_loaders(trainer: Trainer, wrap: Callable[[Any], Any]) -> None:

@@ -8,7 +8,7 @@ from lightmeter.metrics.kernels.arithmetic import (
     sigmoid,
     where,
 )
-from lightmeter.metrics.kernels.arrays import as_tensor, count_rows
+from lightmeter.metrics.kernels.arrays import as_tensor, count_rows, to_host
 from lightmeter.metrics.kernels.protocol import Array, HostArray
 
 __all__ = [
@@ -21,5 +21,6 @@ __all__ = [
     "ratio",
     "root",
     "sigmoid",
+    "to_host",
     "where",
 ]

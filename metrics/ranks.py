@@ -1,11 +1,14 @@
-"""Merging snapshots over the ranks of a process group."""
+"""Merging snapshots, and other values, over the ranks of a process group."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from lightmeter.metrics.snapshot import Snapshot
+
+Value = TypeVar("Value")
 
 
 class Ranks(NamedTuple):
@@ -34,47 +37,56 @@ class Ranks(NamedTuple):
         return found
 
     def merged(self, snapshots: Sequence[Snapshot]) -> list[Snapshot]:
-        """Each snapshot with every rank's rows, on the host and equal on all ranks.
-
-        They are merged up a binary tree and then broadcast. So a rank receives and merges at most
-        two others' states, however many ranks there are.
-        """
-        found: Any = []
+        """Each snapshot with every rank's rows, on the host and equal on all ranks."""
+        own: Any = []
         try:
             for snapshot in snapshots:
-                found.append(snapshot.to(None) if self.shard == self.rank else snapshot.emptied())
+                own.append(snapshot.to(None) if self.shard == self.rank else snapshot.emptied())
         except ValueError as error:  # It is passed on, since the others would wait for ever.
-            found = error
+            own = error
+        if self.size > 1:
+            sent = self.folded(_packed(own), functools.partial(_merged, snapshots))
+            own = _unpacked(sent, snapshots)
+        if isinstance(own, ValueError):
+            raise own
+        return list(own)
+
+    def folded(self, own: Value, merge: Callable[[Value, Value], Value]) -> Value:
+        """Every rank's value, merged up a binary tree and then broadcast.
+
+        So a rank receives and merges at most two others' values, however many ranks there are.
+        """
+        box = [own]
         for child in (2 * self.rank + 1, 2 * self.rank + 2):
             if child < self.size:
-                box: list[Any] = [None]
                 dist.recv_object_list(box, self._in_world(child), self.group)
-                found = _merged(found, _unpacked(box[0], snapshots))
+                box = [own := merge(own, box[0])]
+        if self.rank:
+            dist.send_object_list(box, self._in_world((self.rank - 1) // 2), self.group)
         if self.size > 1:
-            box = [found if isinstance(found, ValueError) else [each[1:] for each in found]]
-            if self.rank:
-                dist.send_object_list(box, self._in_world((self.rank - 1) // 2), self.group)
             dist.broadcast_object_list(box, self._in_world(0), self.group)
-            found = _unpacked(box[0], snapshots)
-        if isinstance(found, ValueError):
-            raise found
-        return list(found)
+        return box[0]
 
     def _in_world(self, rank: int) -> int:
         return rank if self.group is None else dist.get_global_rank(self.group, rank)
 
 
-def _unpacked(sent: Any, like: Sequence[Snapshot]) -> Any:
+def _packed(snapshots: Any) -> Any:
     """A plan is not sent: every rank has its own, and it may hold what cannot be pickled."""
+    return snapshots if isinstance(snapshots, ValueError) else [each[1:] for each in snapshots]
+
+
+def _unpacked(sent: Any, like: Sequence[Snapshot]) -> Any:
     if isinstance(sent, ValueError):
         return sent
     return [Snapshot(own.plan, *rest) for own, rest in zip(like, sent, strict=True)]
 
 
-def _merged(ours: Any, theirs: Any) -> Any:
+def _merged(like: Sequence[Snapshot], ours: Any, theirs: Any) -> Any:
     if errors := [each for each in (ours, theirs) if isinstance(each, ValueError)]:
         return errors[0]
     try:
-        return [first.merge(second) for first, second in zip(ours, theirs, strict=True)]
+        pairs = zip(_unpacked(ours, like), _unpacked(theirs, like), strict=True)
+        return _packed([first.merge(second) for first, second in pairs])
     except ValueError as error:
         return error

@@ -61,14 +61,13 @@ def test_no_imports_form_a_cycle():
 
 
 def test_only_one_module_of_the_callbacks_touches_lightnings_internals():
+    of_torch = "version|forward_hooks|foreach_norm|values$|indices$"
     touching = {
         module
         for module, tree in modules_in("callbacks")
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute)
-        and re.fullmatch(
-            r"_(?!replace|asdict|version|forward_hooks)[a-z].*|fit_loop|callbacks", node.attr
-        )
+        and re.fullmatch(rf"_(?!replace|asdict|{of_torch})[a-z].*|fit_loop|callbacks", node.attr)
         and ast.unparse(node.value) != "self"
     }
     assert touching == {"lightmeter.callbacks.lightning"}

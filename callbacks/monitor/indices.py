@@ -23,25 +23,25 @@ class Recorder:
     """Stands in for a batch sampler, and remembers its batches: a shuffle cannot be run again."""
 
     def __init__(self, batches: Any) -> None:
-        vars(self).update(_batches=batches, _dealt={})
+        vars(self).update(recorded=batches, dealt={})
 
     def __iter__(self) -> Iterator[Any]:
-        self._dealt.clear()
-        return (self._dealt.setdefault(at, batch) for at, batch in enumerate(self._batches))
+        self.dealt.clear()
+        return (self.dealt.setdefault(at, batch) for at, batch in enumerate(self.recorded))
 
     def __len__(self) -> int:
-        return len(self._batches)
+        return len(self.recorded)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._batches, name)
+        return getattr(self.recorded, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._batches, name, value)
+        setattr(self.recorded, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._batches.__reduce_ex__(protocol)
+        return self.recorded.__reduce_ex__(protocol)
 
-    __class__ = property(lambda self: type(self._batches))
+    __class__ = property(lambda self: type(self.recorded))
 
 
 class Recording:
@@ -55,7 +55,7 @@ class Recording:
         batches = _batch_sampler(loader)
         if batches is None or type(batches) is Recorder or _is_in_order(batches):
             return
-        if loader not in _RECORDERS or _RECORDERS[loader]._batches is not batches:
+        if loader not in _RECORDERS or _RECORDERS[loader].recorded is not batches:
             _RECORDERS[loader] = Recorder(batches)
         vars(loader)["batch_sampler"] = _RECORDERS[loader]
         self._loaders.append(weakref.ref(loader))
@@ -64,7 +64,7 @@ class Recording:
         """Leave the loaders as they were."""
         while self._loaders:
             if (loader := self._loaders.pop()()) is not None:
-                vars(loader)["batch_sampler"] = _RECORDERS[loader]._batches
+                vars(loader)["batch_sampler"] = _RECORDERS[loader].recorded
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recording, ()
@@ -86,8 +86,8 @@ class Indices:
             return np.arange(batch_idx * size, min((batch_idx + 1) * size, self._rows))
         if type(self._batches) is not Recorder:
             return None
-        self._batches._dealt.pop(batch_idx - 1, None)
-        indices = self._batches._dealt.get(batch_idx)
+        self._batches.dealt.pop(batch_idx - 1, None)
+        indices = self._batches.dealt.get(batch_idx)
         indices = indices.tolist() if hasattr(indices, "tolist") else indices
         if isinstance(indices, list | tuple | range) and all(map(is_index, indices)):
             return np.array(list(map(int, indices)), np.int64)

@@ -356,13 +356,9 @@ def monitors_in(callbacks: Iterable[Any], asker: Callback | None = None) -> list
 
 
 def _ranks_of(trainer: Trainer) -> Ranks:
-    if trainer.world_size == 1:
-        return Ranks()
-    if not dist.is_initialized():
+    if trainer.world_size > 1 and not dist.is_initialized():
         raise RuntimeError(
             f"MetricMonitor combines ranks through torch.distributed, which "
             f"{type(trainer.strategy).__name__} has not started. Use one device, or ddp."
         )
-    return Ranks.of(
-        shard=(trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
-    )
+    return lightning.ranks_of(trainer)

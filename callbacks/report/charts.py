@@ -54,14 +54,14 @@ def _of_rows(head: HeadResults, classes: Any, sample: State) -> Iterator[Chart]:
         )
         mean = [[score.value, 0, score.value, 1]] if np.isfinite(score.value) else []
         title = f"{rows} by score"
-        yield _chart("rows", title, "histogram", [name, rows], [[edges], [counts]], {}, note, mean)
+        yield chart("rows", title, "histogram", [name, rows], [[edges], [counts]], {}, note, mean)
     if score.by_class:
         sign = 1 if metric.direction is Direction.MAXIMIZE else -1
         shown, note = _weakest(sign * np.array(score.by_class), MAX_BARS, "classes")
         shown.sort(key=lambda at: sign * score.by_class[at])
         names, bars = names_for(classes, len(score.by_class)), [score.by_class[at] for at in shown]
         named = {at: names[at] for at in shown}
-        yield _chart("classes", "Classes by score", "bars", [name, "Class"], [[bars]], named, note)
+        yield chart("classes", "Classes by score", "bars", [name, "Class"], [[bars]], named, note)
 
 
 def _of_queries(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
@@ -69,7 +69,7 @@ def _of_queries(head: HeadResults, classes: Any, found: dict[str, Any]) -> Itera
     if count := np.count_nonzero(np.diff(guess, prepend=0) > 0):  # The longest list may end sooner.
         data = [[np.arange(count) + 1, line[:count]] for line in (model, guess)]
         names = {0: "the model", 1: "a random order"}
-        yield _chart("recall", "Recall at k", "lines", ["k", "Recall"], data, names, "")
+        yield chart("recall", "Recall at k", "lines", ["k", "Recall"], data, names, "")
 
 
 def _of_decisions(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
@@ -133,14 +133,14 @@ def _of_values(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterat
         note = which + ("" if is_whole else f" A sample of {len(x):,} points.")
         names, suffix = ({lane: tasks[lane]}, f"_{lane}") if tasks else ({}, "")
         title, axes = "Predicted against true", ["True", "Predicted"]
-        yield _chart(f"predicted{suffix}", title, "points", axes, [[y, x]], names, note, _DIAGONAL)
+        yield chart(f"predicted{suffix}", title, "points", axes, [[y, x]], names, note, _DIAGONAL)
         axes, data, zero = ["Predicted", "True − predicted"], [[x, y - x]], [[0.0, 0.0, 1.0, 0.0]]
-        yield _chart(f"residuals{suffix}", "Residuals", "points", axes, data, names, note, zero)
+        yield chart(f"residuals{suffix}", "Residuals", "points", axes, data, names, note, zero)
 
 
 def _matrix(pairs: HostArray, names: Sequence[Any], note: str) -> Chart:
     axes, named = ["Predicted", "True"], dict(enumerate(names))
-    return _chart("confusion", "Confusion matrix", "matrix", axes, [pairs], named, note)
+    return chart("confusion", "Confusion matrix", "matrix", axes, [pairs], named, note)
 
 
 def _confused(
@@ -152,11 +152,11 @@ def _confused(
     errors = np.bincount(index, weight.ravel()) * (true != predicted)
     if top := [at for at in np.argsort(-errors, kind="stable")[:MAX_BARS] if errors[at]]:
         axes = ["Errors", "True → predicted"]
-        chart = _chart("confusion", "Most confused pairs", "bars", axes, [[errors[top]]], {}, note)
+        found = chart("confusion", "Most confused pairs", "bars", axes, [[errors[top]]], {}, note)
         for ends in zip(true[top], predicted[top], strict=True):
-            chart["labels"].append(" → ".join(_label(names[end]) for end in ends))
-            chart["numbers"].append(" → ".join(f"#{end}" for end in ends))
-        yield chart
+            found["labels"].append(" → ".join(_label(names[end]) for end in ends))
+            found["numbers"].append(" → ".join(f"#{end}" for end in ends))
+        yield found
 
 
 def _curves(curve: Curve, names: Sequence[Any], note: str) -> Iterator[Chart]:
@@ -174,12 +174,10 @@ def _curves(curve: Curve, names: Sequence[Any], note: str) -> Iterator[Chart]:
         return
     named, note = {lane: names[lane] for lane in lanes if names}, f"{which} {note}"
     axes = ["False positive rate", "True positive rate"]
-    yield _chart("roc", "ROC curve", "lines", axes, rocs, named, note, _DIAGONAL)
+    yield chart("roc", "ROC curve", "lines", axes, rocs, named, note, _DIAGONAL)
     share = float(ratio(curve.positives, curve.positives + curve.negatives)[lanes[0]])
     axes, chance = ["Recall", "Precision"], [[0, share, 1, share]] if len(lanes) == 1 else []
-    yield _chart(
-        "precision_recall", "Precision and recall", "lines", axes, prs, named, note, chance
-    )
+    yield chart("precision_recall", "Precision and recall", "lines", axes, prs, named, note, chance)
 
 
 def _calibration(bins: State, axes: list[str], note: str) -> Chart:
@@ -187,7 +185,7 @@ def _calibration(bins: State, axes: list[str], note: str) -> Chart:
     filled = weight > 0
     data = [[confidence[filled] / weight[filled], true[filled] / weight[filled]]]
     note += " All tasks." * (len(bins["weight"]) > 1)
-    return _chart("calibration", "Calibration", "lines", axes, data, {}, note, _DIAGONAL)
+    return chart("calibration", "Calibration", "lines", axes, data, {}, note, _DIAGONAL)
 
 
 def _cost(costs: HostArray, cuts: Sequence[float], has_tasks: bool) -> Chart:
@@ -195,7 +193,7 @@ def _cost(costs: HostArray, cuts: Sequence[float], has_tasks: bool) -> Chart:
     data = [[np.linspace(0, 1, len(mean)), mean]]
     note = "Dashed: the thresholds in use." * bool(cuts) + " The mean of the tasks." * has_tasks
     axes, guides = ["Threshold", "Cost per row"], [[cut, 0, cut, 1] for cut in cuts]
-    return _chart("cost", "Cost against threshold", "lines", axes, data, {}, note, guides)
+    return chart("cost", "Cost against threshold", "lines", axes, data, {}, note, guides)
 
 
 def _weakest(values: Array, most: int, what: str) -> tuple[list[int], str]:
@@ -229,7 +227,7 @@ def _label(name: Any) -> str:
     return text if len(text) <= _LONGEST_LABEL else f"{text[:8]}…{text[9 - _LONGEST_LABEL :]}"
 
 
-def _chart(
+def chart(
     name: str,
     title: str,
     kind: Any,
@@ -239,6 +237,7 @@ def _chart(
     note: str,
     guides: list[list[float]] | None = None,
 ) -> Chart:
+    """A chart whose lines or bars have some `names`, by their numbers."""
     return Chart(
         name=name,
         title=title,

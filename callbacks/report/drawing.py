@@ -103,6 +103,8 @@ def _matrix(axes: Axes, pairs: Any, labels: list[str], slanted: bool) -> None:
 
 def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
     look: dict[str, Any] = {"marker": "o" if chart["name"] == "calibration" else "", "ms": 4}
+    if chart["kind"] == "steps":  # A point between two gaps would not show as a line.
+        look = {"marker": ".", "ms": 3, "linewidth": 1.2}
     if chart["kind"] == "points":
         look = {"marker": "o", "ms": 3.5, "linestyle": "", "alpha": 0.55, "mew": 0}
     if chart["kind"] == "histogram":
@@ -115,9 +117,19 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     elif chart["kind"] == "lines" and chart["name"] != "cost":
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-    if chart["name"] == "cost" and 0 < 30 * min(costs := chart["data"][0][1]) < max(costs):
-        axes.set_yscale("log")  # Acting on nobody would flatten the part that matters.
-        axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+    if chart["name"] == "cost" or chart["kind"] == "steps":
+        heights = [y for _, line in chart["data"] for y in line if np.isfinite(y)]
+        if heights and 0 < 30 * min(heights) < max(heights):
+            axes.set_yscale("log")  # A spike would flatten the part that matters.
+            axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        elif chart["kind"] == "steps":
+            axes.set_ylim(bottom=0)
+            axes.ticklabel_format(axis="y", scilimits=(-2, 4))
+    if chart["kind"] == "steps":
+        axes.update_datalim(
+            [(x, 1) for x, *_ in chart["guides"]] or np.empty((0, 2)), updatey=False
+        )
+        axes.autoscale_view(scaley=False)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # Guides must not stretch the view.
     for x1, y1, x2, y2 in chart["guides"]:
         if x1 == x2:
@@ -128,5 +140,6 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
     if labels and chart["kind"] == "points":
         axes.set_xlabel(f"{chart['axes'][0]}: {labels[0]}")
     elif labels:
-        corner: Any = {"roc": "lower right", "recall": "best"}.get(chart["name"], "lower left")
+        corners = {"roc": "lower right", "precision_recall": "lower left"}
+        corner: Any = corners.get(chart["name"], "best")
         axes.legend(lines, labels, loc=corner)

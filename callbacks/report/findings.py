@@ -23,7 +23,7 @@ class Chart(TypedDict):
 
     name: str
     title: str
-    kind: Literal["lines", "points", "matrix", "bars", "histogram"]
+    kind: Literal["lines", "points", "matrix", "bars", "histogram", "steps"]
     axes: list[str]
     labels: list[str]
     numbers: list[str]

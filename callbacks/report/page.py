@@ -7,9 +7,12 @@ import jinja2
 
 from lightmeter.callbacks.report import findings, verdicts
 from lightmeter.callbacks.report.findings import Findings
+from lightmeter.callbacks.report.health import Health
 
 
-def render(title: str, passes: Sequence[Findings], pictures: Mapping[int, str]) -> str:
+def render(
+    title: str, passes: Sequence[Findings], health: Health | None, pictures: Mapping[int, str]
+) -> str:
     """The page. `pictures` has the SVG of each chart that was drawn, by the chart's `id`."""
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(
@@ -22,4 +25,6 @@ def render(title: str, passes: Sequence[Findings], pictures: Mapping[int, str]) 
         svg=lambda chart: pictures.get(id(chart)),
     )
     template = resources.files("lightmeter.callbacks.report").joinpath("page.html")
-    return environment.from_string(template.read_text("utf-8")).render(title=title, passes=passes)
+    return environment.from_string(template.read_text("utf-8")).render(
+        title=title, passes=passes, health=health
+    )

@@ -16,13 +16,15 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
 from lightmeter.callbacks.best import BestMetrics, is_improvement
+from lightmeter.callbacks.health.health import HealthMonitor
+from lightmeter.callbacks.health.record import Record
 from lightmeter.callbacks.lightning import callbacks_of, hand_back, logger_step
 from lightmeter.callbacks.monitor import choices
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
-from lightmeter.callbacks.report import charts, tables, trackers, verdicts, worst
+from lightmeter.callbacks.report import charts, health, tables, trackers, verdicts, worst
 from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
 from lightmeter.callbacks.report.heads import HeadResults, requests
 from lightmeter.metrics.snapshot import Name
@@ -72,6 +74,7 @@ class MetricReport(Listener):
         self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
         self._found: dict[str, dict[str, list[Findings]]] = {}  # by call, then monitor's prefix
         self._svgs: dict[str, dict[int, str]] = {}  # by call, then the chart's id
+        self._health: tuple[Record, health.Health, dict[int, str]] | None = None  # and its SVGs
 
     def findings(self, call: str) -> list[Findings]:
         """On rank 0, what is reported of "fit" (its best epoch), "validate" or "test"."""
@@ -111,11 +114,14 @@ class MetricReport(Listener):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Draw and publish, now that no step is waiting."""
-        if trainer.is_global_zero and self.findings(self._call):
+        records = [e.record for e in callbacks_of(trainer) if isinstance(e, HealthMonitor)]
+        record = next((each for each in records if each.history or each.alarm), None)
+        is_news = self.findings(self._call) or (record and self._call == _FIT)
+        if trainer.is_global_zero and is_news:
             with _never_fatal():
-                self._publish(trainer)
+                self._publish(trainer, record)
 
-    def _publish(self, trainer: Trainer) -> None:
+    def _publish(self, trainer: Trainer, record: Record | None) -> None:
         from lightmeter.callbacks.report import drawing, page
 
         for call in self._found:
@@ -129,7 +135,13 @@ class MetricReport(Listener):
                     trackers.send_figures(trainer.loggers, found, pngs)
         passes = [found for call in _IN_PAGE_ORDER for found in self.findings(call)]
         svgs = {key: svg for call in self._found for key, svg in self._svgs[call].items()}
-        html = page.render(f"{type(trainer.lightning_module).__name__} report", passes, svgs)
+        if record and (self._health is None or self._health[0] is not record):
+            section = health.section(record)
+            shown = section.charts[: self.max_figures]
+            self._health = record, section, {id(c): drawing.draw(c, False).svg for c in shown}
+        _, own, drawn_too = self._health if record and self._health else (None, None, {})
+        title = f"{type(trainer.lightning_module).__name__} report"
+        html = page.render(title, passes, own, svgs | drawn_too)
         trackers.send_page(trainer.loggers, html, passes)
         path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)
         files, target = fsspec.url_to_fs(path)
@@ -147,7 +159,10 @@ class MetricReport(Listener):
         return os.path.join(trainer.default_root_dir, "reports", self._name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_svgs": {}}  # A copy's charts have other ids.
+        return super().__getstate__() | {
+            "_svgs": {},
+            "_health": None,
+        }  # A copy's charts have other ids.
 
     def state_dict(self) -> dict[str, Any]:
         """The best validation epoch's findings."""

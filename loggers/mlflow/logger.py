@@ -18,7 +18,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeter import naming
 from lightmeter.loggers.inputs import numbers_in, reject_unknown_options, storable
-from lightmeter.loggers.mlflow import environment, records, uris
+from lightmeter.loggers.mlflow import environment, records, system, uris
 from lightmeter.loggers.mlflow.artifacts import files_in
 from lightmeter.loggers.mlflow.checkpoints import Checkpoints
 from lightmeter.loggers.mlflow.client import LazyClient
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     """Logs to MLflow without ever waiting for it during training.
 
-    Takes the arguments of Lightning's `MLFlowLogger`, and four more.
+    Takes the arguments of Lightning's `MLFlowLogger`, and five more.
 
     Args:
         experiment_name: By default `MLFLOW_EXPERIMENT_NAME`, else "lightning_logs".
@@ -48,6 +48,8 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         offline: Only write the journal, for `lightmeter sync` to send.
         resume: Whether a checkpoint's run is continued.
         timeout: Seconds that the end of a stage waits for a store that takes no data.
+        log_system_metrics: Fill the System metrics tab. By default, as
+            `MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING` says.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         offline: bool = False,
         resume: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
+        log_system_metrics: bool | None = None,
         **misspelt: Any,
     ) -> None:
         reject_unknown_options(MLflowLogger, misspelt)
@@ -98,6 +101,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         self._synchronous = naming.flag("synchronous", synchronous)
         self._offline = naming.flag("offline", offline)
         self._timeout = float(naming.number("timeout", timeout, 0))
+        self._sampling = system.sampling(log_system_metrics)
         offered = None if run_id else environment.offered_run(self._tracking_uri, start_dir)
         self._set_up_journal(run_id, offered, resume)
 

@@ -29,6 +29,11 @@ Listener = Callable[[bool, dict[str, Any] | None], None]
 """Hears whether its request is done, and the news: None if the sender has died."""
 
 
+def command_for(module: str) -> list[str]:
+    """The command that runs a module's `main`, with this process's import path."""
+    return [sys.executable, "-c", _START, module, *sys.path]
+
+
 class SenderProcess:
     """Jobs share one for as long as their credentials and settings agree."""
 
@@ -41,7 +46,7 @@ class SenderProcess:
         self._listeners: dict[int, Listener] = {}
         self._alive = True
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, "lightmeter.loggers.mlflow.sender", *sys.path],
+            command_for("lightmeter.loggers.mlflow.sender"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,

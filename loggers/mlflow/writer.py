@@ -13,7 +13,7 @@ from typing import Any
 
 from lightmeter.loggers.files import LocalLog
 from lightmeter.loggers.inputs import flatten
-from lightmeter.loggers.mlflow import environment, records, uris
+from lightmeter.loggers.mlflow import environment, records, system, uris
 from lightmeter.loggers.mlflow.artifacts import Content, Outbox
 from lightmeter.loggers.mlflow.courier import Courier
 from lightmeter.loggers.mlflow.journal import Journal
@@ -40,6 +40,8 @@ class JournalWriter(ResumableLogger):
     _offline: bool
     _synchronous: bool
     _timeout: float
+    _sampling: system.Sampling | None
+    _collector: system.Collector | None = None
 
     def _set_up_journal(self, run_id: str | None, offered_run: str | None, resume: bool) -> None:
         self._offered_run = offered_run
@@ -62,7 +64,7 @@ class JournalWriter(ResumableLogger):
         return Path(self.identity["journal"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_courier": None, "_orphans": None}
+        return super().__getstate__() | {"_courier": None, "_orphans": None, "_collector": None}
 
     def _record(self, kind: str, **fields: Any) -> None:
         self._write(records.encode(kind, **fields), opens=self._synchronous)
@@ -218,7 +220,16 @@ class JournalWriter(ResumableLogger):
             self._tags_given = given
             self._write(records.encode("tags", pairs=given[1]))
 
+        if self._sampling and self._file and not self._visiting:
+            with self._guard():
+                began = Journal(self.journal_dir).header()["time"]
+                write = functools.partial(_write_sample, self._file, self._sampling, began)
+                self._collector = system.Collector(write)
+
     def _on_closing(self, ending: str | None) -> None:
+        collector, self._collector = self._collector, None
+        if collector:
+            collector.stop()
         if ending:
             self._write(records.encode("status", status=ending, visit=self._visiting))
 
@@ -227,6 +238,14 @@ class JournalWriter(ResumableLogger):
             courier.finish()
             if self._orphans and not courier.progress.has_given_up:
                 self._orphans.wait()
+
+
+def _write_sample(
+    file: Any, sampling: system.Sampling, began: int, values: dict[str, float]
+) -> None:
+    """Its step counts the periods since the run began, and so goes on in a later stage or job."""
+    step = max(records.now() - began, 0) / (1000 * sampling.seconds * sampling.samples)
+    file.write(records.encode_metrics(sampling.prefix, values, int(step)))
 
 
 def pairs_of(config: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -102,6 +102,8 @@ def fit_and_test(before=(), after=(), ckpt_path=None, **options):
 def assert_same_points(got, want):
     assert got.keys() == want.keys()
     for key, points in got.items():
+        if key.endswith(("step_s", "rows_per_s", "data_wait", "memory_mb")):
+            continue
         assert dict(points) == pytest.approx(dict(want[key]), nan_ok=True, rel=1e-5), key
 
 

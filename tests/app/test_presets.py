@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 
 import pytest
 import sklearn.metrics as sk
@@ -129,6 +130,20 @@ def test_the_vae_example_logs_its_terms(config, capsys):
     val = {row[0]: float(row[2]) for row in table if row[:1] in (["recon"], ["kl"])}
     assert best_loss == approx(val["recon"] + 0.25 * val["kl"], abs=1e-3)
     assert best_loss < 30
+
+
+def test_the_segmentation_example_beats_its_guess_and_is_watched(config, capsys):
+    assert train(config("experiment=segmentation", "trainer.max_epochs=2", *QUIET)) > 0.3
+    assert "Scored row by row" in capsys.readouterr().out
+    page = Path("logs/tensorboard/segmentation/version_0/report.html").read_text("utf-8")
+    assert page.count("rows with the largest error") == 2
+    assert "<b>Gradient norm</b><svg" in page
+
+
+def test_the_health_preset_stands_alone(config):
+    (watcher,) = instantiate(config("callbacks=lightmeter/health").callbacks).values()
+    (run := trainer(watcher, log_every_n_steps=1)).fit(Echo(), loader(rows(8)))
+    assert run.logger.values("health/lr") == [0.1]
 
 
 def test_options_for_a_preset_that_is_no_longer_chosen(config):

@@ -19,8 +19,15 @@ from pytest import approx
 from torch.utils.data import DataLoader, Sampler, SubsetRandomSampler
 from torchmetrics.classification import MulticlassF1Score
 
-from lightmeter.callbacks import BestMetrics, MetricMonitor, MetricReport, ThresholdTuner
+from lightmeter.callbacks import (
+    BestMetrics,
+    HealthMonitor,
+    MetricMonitor,
+    MetricReport,
+    ThresholdTuner,
+)
 from lightmeter.metrics import CategoricalAccuracy, CategoricalF1, Running
+from tests.callbacks.health import ranks as health
 from tests.callbacks.report.support import Given
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
@@ -269,8 +276,12 @@ def main(strategy, devices, nodes, device="cpu"):
             "f1", kind="binary", prefix="odd", preds="outputs.odd", targets="outputs.is_odd"
         )
         best, tuner, report = BestMetrics(), ThresholdTuner(), MetricReport(max_figures=0)
-        run, model = make(monitor(), odd, best, tuner, report, Leave()), Echo(with_odd)
+        run, model = (
+            make(monitor(), odd, best, tuner, report, watcher := HealthMonitor(), Leave()),
+            Echo(with_odd),
+        )
         run.fit(model, loader(TRAIN), loader(VAL))
+        assert watcher.record.with_gradient == ["weight"]
         assert best.score == approx(truth(*VAL)["loss"])
         (cut,), (result,) = tuner.thresholds["odd/"], run.test(model, loader(VAL))
         want = sk.f1_score(VAL[1] == 1, VAL[0].softmax(1)[:, 1] > cut)
@@ -283,6 +294,7 @@ def main(strategy, devices, nodes, device="cpu"):
     terms_that_only_some_ranks_have(make, rank, ranks)
     a_best_key_that_one_rank_logs(make, rank)
     flattened_tokens(make)
+    health.check(make, rank, ranks)
     worst_rows_are_those_of_one_process(make)
     images_are_scored_once_each(make)
     values |= uneven_shards_and_missing_heads(make, rank)

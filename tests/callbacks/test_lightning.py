@@ -242,3 +242,26 @@ def test_nothing_is_without_a_test():
     for name, value in vars(lightning).items():
         if inspect.isfunction(value) and value.__module__ == lightning.__name__:
             assert name.startswith("_") or name in tests
+
+
+def test_watch_fetches_and_watch_backward_and_is_accumulating():
+    events = []
+
+    class Watches(Callback):
+        def on_train_start(self, run, model):
+            lightning.watch_fetches(run, lambda: events.append("("), lambda: events.append(")"))
+            lightning.watch_backward(run, lambda loss: events.append(str(model.weight.grad.ndim)))
+
+        def on_after_backward(self, *_):
+            events.append("!")
+
+        def on_train_batch_end(self, run, *_):
+            events.append("a" if lightning.is_accumulating(run) else "s")
+
+    def collate(items):
+        events.append("load")
+        return torch.utils.data.default_collate(items)
+
+    run = trainer(Watches(), accumulate_grad_batches=2, max_epochs=2)
+    run.fit(Echo(), loader(rows(24), collate_fn=collate))
+    assert "".join(events) == "()(load)0!a(load)0!s(load)0!s" * 2

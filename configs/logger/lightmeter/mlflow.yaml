@@ -8,5 +8,6 @@ mlflow:
   save_dir: ${oc.select:paths.log_dir,logs}/mlflow
   tags: null
   log_model: false
+  log_system_metrics: null # as MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING says
   offline: false
   resume: true

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.health.health import HealthMonitor
 from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.monitor.choices import STAGES
 from lightmeter.callbacks.monitor.keys import MOVED
@@ -69,6 +70,9 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
         console.print("\n".join(legend), style="dim")
     if warning := verdicts.warning(list(lines.values())):
         console.print(f"! {warning}", style="bold")
+    for watcher in (each for each in callbacks if isinstance(each, HealthMonitor)):
+        for sentence in watcher.record.diagnoses():
+            console.print(f"! {printable(sentence)}", style="bold")
     for note in notes:
         console.print(note)
     if any(isinstance(logger, MLflowLogger) for logger in trainer.loggers):

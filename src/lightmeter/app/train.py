@@ -15,7 +15,7 @@ from omegaconf import DictConfig
 
 from lightmeter import naming
 from lightmeter.app import summary
-from lightmeter.callbacks import BestMetrics
+from lightmeter.callbacks import BestMetrics, HealthMonitor
 from lightmeter.callbacks.recorder.recorder import refuse_sweep_under_ddp
 
 _KEYS = (
@@ -23,6 +23,7 @@ _KEYS = (
     "seed",
     "ckpt_path",
     "test",
+    "health",
     "model",
     "data",
     "trainer",
@@ -58,6 +59,8 @@ def train(config: DictConfig) -> float | None:
     model: LightningModule = instantiate(config.model, _convert_="all")
     data = instantiate(config.data, _convert_="all") if config.data._target_ else None
     callbacks = _each(config.get("callbacks"))
+    is_listed = any(isinstance(each, HealthMonitor) for each in callbacks)
+    callbacks += [HealthMonitor()] if naming.flag("health", config.health) and not is_listed else []
     best = next((each for each in callbacks if isinstance(each, BestMetrics)), None)
     saves = config.trainer.get("enable_checkpointing", True)
     keeper = _keep_best_weights(best, callbacks) if best and saves else None

@@ -8,6 +8,7 @@ experiment_name: lightmeter # in both trackers
 seed: 0
 ckpt_path: null # a checkpoint to resume from
 test: true
+health: true # gradient norms, learning rates, speed and memory
 
 model:
   _target_: null # a LightningModule

@@ -1,0 +1,1 @@
+"""Why a run diverges, or is slow."""
