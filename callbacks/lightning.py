@@ -163,7 +163,9 @@ def position(trainer: Any, accumulation: int) -> Position:
     progress, step = loop.epoch_loop.batch_progress, loop.epoch_loop._batches_that_stepped
     count, every = progress.current.ready, logging_interval(trainer)
     is_last = progress.is_last_batch or count == loop.max_batches
-    is_due = every > 0 and (trainer.should_stop or not (step + 1) % every)
+    # One rank alone may wish to stop, and would wait in vain for the others at a logging point.
+    is_stopping = trainer.should_stop and trainer.world_size == 1
+    is_due = every > 0 and (is_stopping or not (step + 1) % every)
     is_logged = is_due and (is_last or not count % accumulation)
     return Position(loop.epoch_progress.current.processed, count - 1, step, is_logged, is_last)
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from lightmeter.metrics.cell_metric import CellMetric
 from lightmeter.metrics.engine.cells import Cells
-from lightmeter.metrics.engine.readers import BinaryReader, ClassReader, QuantileReader
+from lightmeter.metrics.engine.readers import BinaryReader, ClassReader
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.maths import Array
 from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.per_sample import PerSample
 from lightmeter.metrics.probabilistic import binary_surprise, surprise
-from lightmeter.metrics.quantiles import losses
+from lightmeter.metrics.quantiles import QuantileReader, losses
 from lightmeter.metrics.regression import MSE, PSNR, absolute_error
 from lightmeter.metrics.statistics import BinaryCounts, ClassCounts, QueryMean, Statistic
 from lightmeter.metrics.statistics.samples import BOUNDS

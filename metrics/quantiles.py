@@ -1,5 +1,6 @@
 """The loss of predicted quantiles, as in probabilistic forecasts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,15 +8,40 @@ import numpy as np
 
 from lightmeter import naming
 from lightmeter.metrics.cell_metric import options
+from lightmeter.metrics.engine import shapes
+from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
-from lightmeter.metrics.engine.readers import QuantileReader
+from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.engine.shapes import Layout
-from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels import arrays, checks, sums
 from lightmeter.metrics.maths import Array, ratio
 from lightmeter.metrics.registry import register
 from lightmeter.metrics.regression import RegressionMetric
 from lightmeter.metrics.statistics import State, Statistic, ValueSample
+
+
+@dataclass(frozen=True)
+class QuantileReader(Reader):
+    """Reads a prediction for each quantile. The cells' inputs are the medians among those."""
+
+    quantiles: tuple[float, ...] = (0.5,)
+
+    def stored_key(self) -> Key:
+        return Key("quantiles", {**super().stored_key().options, "quantiles": self.quantiles})
+
+    def layout(self, batch: Batch) -> Layout:
+        return shapes.with_quantiles(batch.inputs.shape, batch.targets.shape, len(self.quantiles))
+
+    def read_inputs(self, cells: Cells) -> Array | None:
+        count = len(self.quantiles)
+        each = arrays.floating(cells.matrix(cells.batch.inputs)).reshape(-1, cells.tasks, count)
+        cells.quantiles = each if cells.valid is None else sums.filled(each, cells.valid[..., None])
+        order = sorted(range(count), key=self.quantiles.__getitem__)
+        place = float(np.interp(0.5, sorted(self.quantiles), range(count)))
+        low, high = (cells.quantiles[..., order[end(place)]] for end in (math.floor, math.ceil))
+        cells.inputs = low + (high - low) * (place % 1) if place % 1 else low
+        return None if checks.known_finite(each) else abs(cells.quantiles).sum(-1)
 
 
 @dataclass(frozen=True)

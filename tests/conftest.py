@@ -1,5 +1,8 @@
 import os
 
+# Before torch loads: tests run side by side, and its idle threads would spin on each other's cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import settings

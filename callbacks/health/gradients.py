@@ -1,12 +1,14 @@
 """Each optimiser step's gradients: measured on the device, and read many steps at a time."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightmeter.callbacks.health.norms import Norms
@@ -34,9 +36,8 @@ class Layout:
         self.is_of = [
             np.isin(ids, [*map(id, own)]) for own in held
         ]  # by optimiser, as are the next
-        self.has = [bool(flags.any()) for flags in self.is_of]
         self.trainable = [
-            {names[id(each)] for each in own if each.requires_grad and id(each) in names}
+            {names[id(each)] for each in own if _can_learn(each) and id(each) in names}
             for own in held
         ]
 
@@ -62,6 +63,7 @@ class Reading(NamedTuple):
 
     steps: list[int]
     squares: list[float]  # of each step's total norm
+    measured: set[int]  # the places of the steps that had any gradient
     bad_losses: set[int]  # the places of the steps whose loss was not finite
     scales: list[float]  # of the loss scaler, at each step; none without one
     by_child: dict[tuple[int, str], float]  # by its place, each optimiser's last step's squares
@@ -78,6 +80,7 @@ class Reading(NamedTuple):
         names = (names for at, names in (self.first_bad, other.first_bad) if at == first)
         return longer._replace(
             squares=squares.tolist(),
+            measured=self.measured | other.measured,
             bad_losses=self.bad_losses | other.bad_losses,
             by_child={k: self.by_child.get(k, 0) + other.by_child.get(k, 0) for k in keys},
             first_bad=(first, set().union(*names)),
@@ -98,9 +101,9 @@ class Gradients:
         every = [each for optimizer in optimizers for each in parameters_of(optimizer)]
         every = list({id(each): each for each in every}.values()) if optimizers[1:] else every
         parameters = [each for each in every if each.grad is not None and each.requires_grad]
-        if (
-            layout := self._layouts.get(key := (*map(id, optimizers), *map(id, parameters)))
-        ) is None:
+        grads: list[Any] = [each.grad for each in parameters]
+        key = (*map(id, optimizers), *map(id, parameters), *[each.is_sparse for each in grads])
+        if (layout := self._layouts.get(key)) is None:
             if len(self._layouts) >= 64:  # Experts may be chosen anew in every step.
                 self._layouts = {}
             module, model = trainer.lightning_module, trainer.strategy.model
@@ -108,14 +111,31 @@ class Gradients:
         # The scaler's `get_scale` would wait for the device.
         more = [] if scaler is None else [scaler.scale(torch.ones((), device=device))]
         more += [] if loss is None else [loss]
-        numbers = layout.norms.of([each.grad for each in parameters], device, *more)  # type: ignore[misc]
-        return Measured(layout, numbers, scaler is not None)
+        return Measured(layout, layout.norms.of(grads, device, *more), scaler is not None)
+
+
+class Witness:
+    """Tells whether an optimiser's gradients are still the tensors that they were.
+
+    Clipping keeps them, while a backward pass that Lightning did not see makes new ones.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._grads = {id(each): weakref.ref(each.grad) for each in parameters}
+
+    def knows(self, optimizer: Optimizer) -> bool:
+        """Whether it has seen all that the optimiser has now."""
+        own = (each for each in parameters_of(optimizer) if each.requires_grad)
+        return all(self._grads.get(id(each), type(None))() is each.grad for each in own)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Witness, ([],)
 
 
 def read(steps: Sequence[Step]) -> Reading:
     """This rank's part of some steps. It waits for the device, once."""
     found = Reading(
-        [each.step for each in steps], [], set(), [], {}, (math.inf, set()), set(), set()
+        [each.step for each in steps], [], set(), set(), [], {}, (math.inf, set()), set(), set()
     )
     if not steps:
         return found
@@ -129,6 +149,8 @@ def read(steps: Sequence[Step]) -> Reading:
             norms = norms / (scale or math.nan)
         squares = (norms * norms * layout.norms.shares)[is_own]
         found.squares.append(total := float(squares.sum()))
+        if len(squares):
+            found.measured.add(at)
         if not all(map(math.isfinite, rest)):
             found.bad_losses.add(at)
         if not math.isfinite(total) and at < found.first_bad[0]:
@@ -146,6 +168,15 @@ def read(steps: Sequence[Step]) -> Reading:
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     """Those of all its groups."""
     return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def trainable_in(module: nn.Module) -> set[str]:
+    """The names of its parameters that are not frozen."""
+    return {_plain(name) for name, each in module.named_parameters() if each.requires_grad}
+
+
+def _can_learn(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not is_lazy(parameter) and parameter.numel() > 0
 
 
 def _plain(name: str) -> str:

@@ -3,11 +3,11 @@
 import functools
 import json
 import logging
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
@@ -19,15 +19,14 @@ from torch.optim import Optimizer
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.health import gauges, gradients
 from lightmeter.callbacks.health.clock import Clock, Times
-from lightmeter.callbacks.health.gradients import Gradients, Measured, Reading, Step
-from lightmeter.callbacks.health.norms import Norms
+from lightmeter.callbacks.health.gradients import Gradients, Measured, Reading, Step, Witness
+from lightmeter.callbacks.health.norms import squared_weights
 from lightmeter.callbacks.health.record import Record
 from lightmeter.callbacks.lightning import LightCallback
 from lightmeter.callbacks.monitor import publisher
 from lightmeter.callbacks.monitor.batches import RowCounter
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers.endings import is_sigterm
-from lightmeter.metrics.maths import to_host
 from lightmeter.metrics.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -72,6 +71,7 @@ class HealthMonitor(LightCallback):
         # The record, and the steps that it lacks. They are replaced together.
         self._now: tuple[Record, list[Step]] = Record(), []
         self._ranks, self._can_meet, self._is_fitting = Ranks(), True, True
+        self._module: int | None = None  # the id of the one that the record is of
         self._let_go()
 
     def _let_go(self) -> None:
@@ -84,7 +84,8 @@ class HealthMonitor(LightCallback):
     def _forget_backward(self) -> None:
         self._loss: Tensor | None = None  # summed, since the last optimiser step
         self._measured: Measured | None = None
-        self._stepped: set[int] = set()  # the optimisers that have used it
+        self._witness: Witness | None = None  # of its gradients, in a step that optimises by hand
+        self._stepped = False  # whether an optimiser has used it
 
     @property
     def record(self) -> Record:
@@ -94,8 +95,8 @@ class HealthMonitor(LightCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """A new `fit` starts with a clean record, unless its checkpoint brings one."""
         self._is_fitting = stage == TrainerFn.FITTING
-        if self._is_fitting and not trainer.global_step:
-            self._now = Record(), []
+        if self._is_fitting and not (trainer.global_step and self._module == id(pl_module)):
+            self._now, self._module = (Record(), []), id(pl_module)
         self._ranks, self._can_meet = lightning.ranks_of(trainer), True
         lightning.hand_back(trainer, self, "_now")
         keep_runs(trainer)
@@ -103,6 +104,7 @@ class HealthMonitor(LightCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Start the clock."""
         self._let_go()
+        self._now = self.record._replace(times=tuple(Times())), []  # The loader may be another.
         self._clock = Clock(functools.partial(gauges.is_idle, trainer.strategy.root_device))
         self._sees_gradients = not isinstance(trainer.strategy, DeepSpeedStrategy)
         lightning.watch_fetches(trainer, self._clock.asking, self._clock.answered)
@@ -126,6 +128,8 @@ class HealthMonitor(LightCallback):
         self._loss = loss if self._loss is None else self._loss.float() + loss
         if self._sees_gradients and not lightning.is_accumulating(trainer):
             self._measured = self._gradients.measure(trainer, self._loss, _scaler(trainer))
+            if not trainer.lightning_module.automatic_optimization:
+                self._witness = Witness(self._measured.layout.parameters)
 
     @_uncompiled
     def on_before_optimizer_step(
@@ -135,14 +139,15 @@ class HealthMonitor(LightCallback):
         at = next((at for at, each in enumerate(trainer.optimizers) if each is optimizer), None)
         if at is None or (self._stepped and pl_module.automatic_optimization):
             return
-        measured = None if at in self._stepped else self._measured
-        if not (measured and measured.layout.has[at]) and self._sees_gradients:
-            # No backward pass came through Lightning. Then a scaler does not step at all.
-            measured = None if _scaler(trainer) else self._gradients.measure(trainer, self._loss)
-        if measured and measured.layout.has[at]:
+        measured = self._measured
+        is_stale = measured is None or (self._witness and not self._witness.knows(optimizer))
+        # Some backward pass did not come through Lightning. Then a scaler would not know of it.
+        if is_stale and self._sees_gradients and not _scaler(trainer):
+            measured = self._gradients.measure(trainer, self._loss)
+        if measured:
             self._now[1].append(Step(lightning.logger_step(trainer), at, measured))
         self._rates[at] = gauges.rates_of(optimizer)
-        self._stepped.add(at)
+        self._stepped = True
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -150,6 +155,8 @@ class HealthMonitor(LightCallback):
         """Count the batch, and log what is due."""
         if self._stepped:
             self._forget_backward()
+        elif not pl_module.automatic_optimization:  # The step may have thrown its batch away.
+            self._loss = None
         if self._count is None:
             self._count = RowCounter(trainer.train_dataloader)
         rows = self._count(batch) if self._ranks.shard == self._ranks.rank else 0
@@ -182,13 +189,16 @@ class HealthMonitor(LightCallback):
 
     def _log(self, trainer: Trainer, step: int) -> None:
         device, reading = trainer.strategy.root_device, gradients.read(self._now[1])
-        weights = self._squared_weights(trainer)
+        weights = -math.inf
+        with suppress(NotImplementedError):  # Quantised weights may have no norm.
+            if self._sees_gradients:
+                weights = squared_weights(trainer.lightning_module, trainer.strategy.model, device)
         self._clock.tick()  # The host may have run ahead of the device.
         own = _Share(reading, self._clock.times, weights, gauges.peak_megabytes(device))
         reading, times, weights, megabytes = self._ranks.folded(own, _Share.merge)
         self._catch_up(trainer, reading, times)
         values = self.record.values() | gauges.learning_rates(trainer.optimizers, self._rates)
-        if self._sees_gradients:
+        if weights != -math.inf:
             values["weight_norm"] = weights**0.5
         if times.steps:
             values["step_s"] = times.seconds / times.steps
@@ -198,20 +208,6 @@ class HealthMonitor(LightCallback):
         values["memory_mb"] = megabytes
         self._now = self.record.logged(step, values), []
         publisher.write(trainer, self._post(trainer, values), step)
-
-    def _squared_weights(self, trainer: Trainer) -> float:
-        weights = [
-            each
-            for each in trainer.lightning_module.parameters()
-            if not torch.nn.parameter.is_lazy(each)
-            and (each.is_floating_point() or each.is_complex())
-        ]
-        if not weights:
-            return 0.0
-        norms = Norms(weights, weights, trainer.strategy.model)
-        with torch.no_grad():
-            found = to_host(norms.of(weights, trainer.strategy.root_device))
-        return float(np.square(found, dtype=float) @ norms.shares)
 
     def _catch_up(self, trainer: Trainer, reading: Reading, times: Times | None = None) -> None:
         """Move all ranks' steps into the record, and speak of the first that was not finite."""
@@ -240,6 +236,8 @@ class HealthMonitor(LightCallback):
         own = _Share(gradients.read(self._now[1]), self._clock.times, 0, 0)
         reading, times, *_ = self._ranks.folded(own, _Share.merge)
         self._catch_up(trainer, reading, times)
+        still = sorted(gradients.trainable_in(pl_module).intersection(self.record.trainable))
+        self._now = self.record._replace(trainable=still), []
         self._post(trainer, {"nonfinite_steps": self.record.nonfinite_steps})
         for sentence in self.record.diagnoses() if trainer.is_global_zero else ():
             log.warning(sentence)

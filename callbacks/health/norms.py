@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightmeter.metrics.maths import as_tensor
+from lightmeter.metrics.maths import as_tensor, to_host
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 
@@ -27,9 +27,7 @@ class Norms:
             alike.setdefault((tensor.device, tensor.dtype), []).append(at)
         self._alike = list(alike.values())
         self.order = [at for own in self._alike for at in own]
-        self._special = [
-            at for at, t in enumerate(tensors) if t.is_sparse or _is_spread(t) or _is_long(t)
-        ]
+        self._special = [at for at, each in enumerate(tensors) if _is_special(each)]
         ranks = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
         self.shares = np.array([_shards(parameters[at], model) / ranks for at in self.order])
 
@@ -48,10 +46,29 @@ class Norms:
         return torch.stack(found).detach() if found else torch.empty(0, device=device)
 
 
+def _is_special(tensor: Tensor) -> bool:
+    is_plain = tensor.layout is torch.strided and tensor.itemsize > 1
+    return not is_plain or _is_spread(tensor) or _is_long(tensor)
+
+
 def _is_long(tensor: Tensor) -> bool:
     """On the CPU, torch adds up float32 squares in one run: 67 million come out 0.5% short."""
     is_single = tensor.is_cpu and tensor.dtype is torch.float32
     return is_single and tensor.ndim > 1 and tensor.numel() > 1 << 18
+
+
+def squared_weights(module: nn.Module, model: Any, device: torch.device) -> float:
+    """This rank's part in the squared norm of all parameters. It waits for the device."""
+    weights = [
+        each
+        for each in module.parameters()
+        if not nn.parameter.is_lazy(each) and (each.is_floating_point() or each.is_complex())
+    ]
+    norms = Norms(weights, weights, model)
+    with torch.no_grad():
+        squares = np.square(to_host(norms.of(weights, device)), dtype=float) * norms.shares
+    is_frozen = np.array([not weights[at].requires_grad for at in norms.order], bool)
+    return float(squares[~(is_frozen & np.isinf(squares))].sum())  # as a mask of attention is
 
 
 def _is_spread(tensor: Tensor) -> bool:
@@ -66,8 +83,12 @@ def _own_entries(tensor: Any) -> Tensor:
             placements = [whole if each.is_partial() else each for each in tensor.placements]
             tensor = tensor.redistribute(placements=placements)
         tensor = tensor.to_local()
-    found: Tensor = _summed(tensor) if tensor.is_sparse else tensor
-    return found.norm(dim=[*range(1, found.ndim)]) if _is_long(found) else found
+    if tensor.layout is not torch.strided:
+        tensor = _summed(tensor) if tensor.is_sparse else tensor.values()
+    if tensor.itemsize == 1:  # torch has no norm of fp8.
+        tensor = tensor.float().norm()
+    found: Tensor = tensor.norm(dim=[*range(1, tensor.ndim)]) if _is_long(tensor) else tensor
+    return found
 
 
 def _summed(sparse: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class Record(NamedTuple):
     is_announced: bool = False
     with_gradient: Collection[str] = ()
     trainable: Collection[str] = ()
-    times: tuple[Any, ...] = tuple(Times())  # of the whole run
+    times: tuple[Any, ...] = tuple(Times())  # of the latest `fit`
     history: Collection[tuple[int, dict[str, float]]] = ()
     span: int = 1  # the steps that one point of the history stands for
 
@@ -34,17 +34,14 @@ class Record(NamedTuple):
         for at, (step, square) in enumerate(zip(reading.steps, reading.squares, strict=True)):
             is_loss_bad = at in reading.bad_losses
             if math.isfinite(square) and not is_loss_bad:
-                total, largest, count = total + square**0.5, max(largest, square**0.5), count + 1
-            elif reading.scales and not is_loss_bad:
+                total, largest = total + square**0.5, max(largest, square**0.5)
+                count += at in reading.measured
+            elif not is_loss_bad and reading.scales and reading.scales[at] >= _STALLED_SCALE:
                 routine.add(at)
-                if reading.scales[at] < _STALLED_SCALE and not found.alarm:
-                    found = found._replace(first_step=step, alarm=_STALLED.format(step=step))
             else:
                 found = found._replace(is_spoilt=True, nonfinite_steps=found.nonfinite_steps + 1)
                 if not found.alarm:
-                    names = reading.first_bad[1] if reading.first_bad[0] == at else set()
-                    alarm = _alarm(step, is_loss_bad, names, reading)
-                    found = found._replace(first_step=step, alarm=alarm)
+                    found = found._replace(first_step=step, alarm=_alarm(reading, at))
         squares: dict[str, float] = {}
         for (at, child), square in reading.by_child.items():
             if child and at not in routine:
@@ -79,13 +76,12 @@ class Record(NamedTuple):
         if self.nonfinite_steps:
             count = f"{self.nonfinite_steps:,} optimiser step{'s' * (self.nonfinite_steps > 1)}"
             yield f"The loss or the gradients became non-finite in {count}. {self.alarm}"
-        elif self.alarm:
-            yield self.alarm
         times = Times(*self.times)
         if times.starved > max(times.seconds / 2, 0.2) and times.steps >= 5:
             yield (
                 f"Training waited for data {times.waited / times.seconds:.0%} of the time. Give "
-                "the DataLoader more num_workers, or less to do for each row."
+                "the DataLoader more num_workers, with persistent_workers=True, or less to do "
+                "for each row."
             )
         if self.with_gradient and (unused := {*self.trainable} - {*self.with_gradient}):
             yield (
@@ -94,13 +90,14 @@ class Record(NamedTuple):
             )
 
 
-_STALLED = (
-    "By step {step}, the loss scaler was skipping every step: the gradients are non-finite at any "
-    "scale, although the loss is finite."
-)
-
-
-def _alarm(step: int, is_loss_bad: bool, names: set[str], reading: Reading) -> str:
+def _alarm(reading: Reading, at: int) -> str:
+    step, is_loss_bad = reading.steps[at], at in reading.bad_losses
+    if reading.scales and not is_loss_bad:
+        return (
+            f"By step {step}, the loss scaler was skipping every step: the gradients are "
+            "non-finite at any scale, although the loss is finite."
+        )
+    names = reading.first_bad[1] if reading.first_bad[0] == at else set()
     where = _listed(names, reading.with_gradient)
     if not is_loss_bad:
         whose = f" of {where}" if where else ""

@@ -232,7 +232,8 @@ class MetricMonitor(LightCallback):
     def _log_last_window(self, trainer: Trainer) -> None:
         """Lightning logs a step at which any callback has asked to stop, even one after us."""
         step, self._training.unlogged = self._training.unlogged, None
-        if step is not None and trainer.should_stop and lightning.logging_interval(trainer):
+        is_due = step is not None and lightning.logging_interval(trainer)
+        if is_due and trainer.strategy.reduce_boolean_decision(trainer.should_stop, all=False):
             self._training.log_window(trainer)
 
     def _after_first_batch(self, trainer: Trainer) -> None:

@@ -123,7 +123,7 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
             axes.set_yscale("log")  # A spike would flatten the part that matters.
             axes.yaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
         elif chart["kind"] == "steps":
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.08 * max(heights, default=0) or 1)
             axes.ticklabel_format(axis="y", scilimits=(-2, 4))
     if chart["kind"] == "steps":
         axes.update_datalim(

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from lightmeter.metrics.engine import shapes
@@ -17,7 +16,7 @@ from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.shapes import Layout
-from lightmeter.metrics.kernels import arrays, checks, sums
+from lightmeter.metrics.kernels import arrays, checks
 from lightmeter.metrics.kernels.argmax import best_class
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
@@ -157,29 +156,6 @@ class Reader:
         cells.tally("bad_groups", ~known & (ids != -1))
         cells.keep(known)
         cells.lane = _as_index(ids, known) * cells.tasks + arrays.arange(cells.tasks, ids)
-
-
-@dataclass(frozen=True)
-class QuantileReader(Reader):
-    """Reads a prediction for each quantile. The cells' inputs are the medians among those."""
-
-    quantiles: tuple[float, ...] = (0.5,)
-
-    def stored_key(self) -> Key:
-        return Key("quantiles", {**super().stored_key().options, "quantiles": self.quantiles})
-
-    def layout(self, batch: Batch) -> Layout:
-        return shapes.with_quantiles(batch.inputs.shape, batch.targets.shape, len(self.quantiles))
-
-    def read_inputs(self, cells: Cells) -> Array | None:
-        count = len(self.quantiles)
-        each = arrays.floating(cells.matrix(cells.batch.inputs)).reshape(-1, cells.tasks, count)
-        cells.quantiles = each if cells.valid is None else sums.filled(each, cells.valid[..., None])
-        order = sorted(range(count), key=self.quantiles.__getitem__)
-        place = float(np.interp(0.5, sorted(self.quantiles), range(count)))
-        low, high = (cells.quantiles[..., order[end(place)]] for end in (math.floor, math.ceil))
-        cells.inputs = low + (high - low) * (place % 1) if place % 1 else low
-        return None if checks.known_finite(each) else abs(cells.quantiles).sum(-1)
 
 
 @dataclass(frozen=True)

@@ -244,7 +244,7 @@ def test_nothing_is_without_a_test():
             assert name.startswith("_") or name in tests
 
 
-def test_watch_fetches_and_watch_backward_and_is_accumulating():
+def test_watch_fetches_watch_backward_stop_watching_and_is_accumulating():
     events = []
 
     class Watches(Callback):
@@ -265,3 +265,10 @@ def test_watch_fetches_and_watch_backward_and_is_accumulating():
     run = trainer(Watches(), accumulate_grad_batches=2, max_epochs=2)
     run.fit(Echo(), loader(rows(24), collate_fn=collate))
     assert "".join(events) == "()(load)0!a(load)0!s(load)0!s" * 2
+    lightning.stop_watching(run)
+    assert "backward" not in vars(run.precision_plugin)
+
+
+def test_ranks_of():
+    """`ranks_job.py` has it tell replicas from shards."""
+    assert lightning.ranks_of(trainer()).size == 1

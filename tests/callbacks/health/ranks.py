@@ -9,7 +9,7 @@ from pytest import approx
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from lightmeter.callbacks import HealthMonitor
+from lightmeter.callbacks import HealthMonitor, MetricMonitor
 from tests.callbacks.health.models import Net, X, Y, batches, by_hand, norm
 from tests.callbacks.toys import Resumable
 
@@ -72,3 +72,12 @@ def check(make, rank, ranks):
     found = run.callback_metrics
     assert found["health/nonfinite_steps"] == 1
     assert found["health/data_wait"] * found["health/step_s"] >= 0.05
+
+    def wishes_to_stop(model, loss, at):
+        model.trainer.should_stop |= (rank, at) == (0, 1)
+        return loss
+
+    run = make(HealthMonitor(), MetricMonitor(), min_epochs=1, log_every_n_steps=5)
+    run.fit(Net(wishes_to_stop), Resumable((X, Y), 12, rank, ranks))
+    assert run.logger.steps("health/grad_norm") == [4]
+    assert run.logger.steps("train/loss_step") == [4, 7]

@@ -78,7 +78,7 @@ def test_a_non_finite_loss_counts_under_a_scaler_and_so_does_one_that_never_reco
 
     assert fit(infinite_at(2), plugins=plugins()).values("health/nonfinite_steps")[-1] == 1
     caplog.clear()
-    assert fit(Net(nan_in_the_head), plugins=plugins()).values("health/nonfinite_steps")[-1] == 0
+    assert fit(Net(nan_in_the_head), plugins=plugins()).values("health/nonfinite_steps")[-1] == 2
     assert "By step 10, the loss scaler was skipping every step" in said(caplog)[0]
 
 
@@ -184,3 +184,62 @@ def test_a_loader_that_really_sleeps_and_the_peak_of_memory():
     status = Path("/proc/self/status").read_text()
     peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
     assert log.values("health/memory_mb")[1] == approx(peak, rel=0.5)
+
+
+class ByHand(Net):
+    def __init__(self, step):
+        super().__init__()
+        self.automatic_optimization, self.step = False, step
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.step(self, batch, batch_idx)
+
+    def configure_optimizers(self):
+        return [self.make(each.parameters()) for each in (self.body, self.head)]
+
+
+def test_an_optimiser_that_never_gets_a_gradient_is_named_and_lowers_no_mean(caplog):
+    def step(model, batch, at):
+        model.manual_backward(
+            (model.head(model.body(batch[0]).detach()) - batch[1]).square().mean()
+        )
+        for each in model.optimizers():
+            each.step()
+
+    assert fit(ByHand(step)).values("health/grad_norm")[0] == approx(by_hand(batches()[0], "head"))
+    assert said(caplog)[0].startswith("'body' never had a gradient")
+
+
+def test_a_batch_that_the_step_throws_away_spoils_no_later_one(caplog):
+    def step(model, batch, at):
+        model.manual_backward(model.loss(*batch) * (math.nan if at == 2 else 1))
+        for each in model.optimizers() if at != 2 else ():
+            each.step()
+
+    assert fit(ByHand(step)).values("health/nonfinite_steps")[-1] == 0
+    assert said(caplog) == []
+
+
+def test_gradients_that_are_assigned_after_the_backward_pass_are_seen(caplog):
+    def step(model, batch, at):
+        model.manual_backward(model.body(batch[0]).sum())
+        model.optimizers()[0].step()
+        own = list(model.head.parameters())
+        for each, grad in zip(own, torch.autograd.grad(model.loss(*batch), own), strict=True):
+            each.grad = grad
+        model.optimizers()[1].step()
+
+    got = fit(ByHand(step)).values("health/grad_norm_by_module/head")
+    assert got == approx([by_hand(rows, "head") for rows in batches()])
+    assert said(caplog) == []
+
+
+def test_a_module_that_has_been_frozen_since_is_not_named_again(caplog):
+    model, keep = Net(), ModelCheckpoint("saved", "last")
+    model.spare, model.marker = torch.nn.Linear(1, 1), torch.nn.Parameter(torch.empty(0))
+    fit(model, keep)
+    assert said(caplog)[0].startswith("'spare' never had a gradient")
+    model.spare.requires_grad_(False)
+    fit(model, keep, max_epochs=2, ckpt_path="saved/last.ckpt")
+    assert len(said(caplog)) == 1

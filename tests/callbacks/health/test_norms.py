@@ -190,3 +190,16 @@ def test_a_search_for_the_rate_within_a_run_raises_no_alarm():
     model = Net(lambda model, loss, at: loss + (len(model.trainer.callbacks) == 1) * 1e39)
     finder = Searches(num_training_steps=3, update_attr=False, early_stop_threshold=None)
     assert set(fit(model, finder, max_epochs=2).values("health/nonfinite_steps")) == {0}
+
+
+def test_odd_frozen_weights_and_a_gradient_that_is_only_sometimes_sparse():
+    model = Mixed()
+    plain = norm(model.parameters())
+    odd = torch.ones(2, 2).to(torch.float8_e4m3fn), torch.eye(5).to_sparse_csr(), -torch.ones(1) / 0
+    model.odd = nn.ParameterList(nn.Parameter(each, requires_grad=False) for each in odd)
+    model.change = lambda model, loss, at: loss if at % 2 else loss + 0 * model.table.weight.sum()
+    log = fit(model, limit_train_batches=3)
+    assert log.values("health/weight_norm") == approx([(plain**2 + 4 + 5) ** 0.5] * 3)
+    assert log.values("health/grad_norm") == approx(
+        [by_hand(b, "", Mixed()) for b in batches()[:3]]
+    )
