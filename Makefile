@@ -20,7 +20,8 @@ QUICK ?= tests/stored tests/metrics/cost tests/metrics/test_classification.py \
 	tests/metrics/test_ranking.py tests/metrics/test_running.py tests/callbacks/report \
 	tests/callbacks/test_monitor.py tests/callbacks/test_restarts.py tests/app/test_adoption.py \
 	tests/loggers/test_mlflow_logger.py tests/accelerator/test_callbacks.py \
-	tests/app/test_recipes.py tests/callbacks/test_loops.py
+	tests/app/test_recipes.py tests/callbacks/test_loops.py tests/callbacks/health \
+	tests/metrics/test_retrieval.py
 test-oldest: $(OLDEST)/.dev
 	$(OLDEST)/bin/pytest -q --disable-warnings -n 2 --dist loadfile $(QUICK)
 	cd "$$(mktemp -d)" && $(abspath $(OLDEST))/bin/lightmeter train experiment=digits \

@@ -86,12 +86,11 @@ def _dice() -> Iterator[Comparison]:
     yield against_fastest("PSNR, 16 x 3 x 128 x 128", runners, 1)
 
 
-def _lists(count: int, queries: int, candidates: int, graded: bool = False) -> Batches:
+def _lists(count: int, queries: int, candidates: int) -> Batches:
     """About ten candidates of each query are relevant. The peer needs scores above 0."""
 
     def one() -> tuple[torch.Tensor, ...]:
         gains = (torch.rand(queries, candidates) < 10 / candidates).long()
-        gains = gains * torch.randint(1, 4, gains.shape) if graded else gains
         return on_device((torch.randn(gains.shape) + gains).sigmoid()), on_device(gains)
 
     return [one() for _ in range(count)]
@@ -100,7 +99,8 @@ def _lists(count: int, queries: int, candidates: int, graded: bool = False) -> B
 def _retrieval() -> Iterator[Comparison]:
     three = retrieval.RetrievalNormalizedDCG, retrieval.RetrievalMRR, retrieval.RetrievalRecall
     for count, queries, candidates, k in (
-        (4, 256, 100, 10),
+        (1, 256, 100, 10),
+        (8, 256, 100, 10),
         (1, 64, 50_000, 10),
         (2, 128, 3000, 50),
     ):
@@ -115,7 +115,7 @@ def _retrieval() -> Iterator[Comparison]:
                 lambda *batch: batch,
             ),
         }
-        workload = f"NDCG, MRR and recall at {k}, {queries} x {candidates:,}"
+        workload = f"NDCG, MRR and recall at {k}, {count} of {queries} x {candidates:,}"
         yield against_fastest(workload, runners, 100)
 
 

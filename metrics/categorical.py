@@ -116,7 +116,8 @@ class ClassMean(CategoricalMetric):
 
     def included(self, flags: Array) -> Array:
         """Flags by class, with those of the excluded classes cleared."""
-        return without_classes(flags, naming.as_list(self.exclude_classes or ()))
+        excluded = self.exclude_classes
+        return without_classes(flags, naming.as_list(excluded)) if excluded else flags
 
     def guess_classes(self, weight: Array) -> list[Array]:
         commonest = (weight * self.included(weight > 0)).argmax(1)

@@ -175,7 +175,9 @@ class Snapshot(NamedTuple):
     def _with_backlog(self, name: Name, backlog: Backlog) -> "Snapshot":
         found, head = self, self.plan.heads[name]
         batches = [(form, *form.join(copies)) for form, copies in batches_of(backlog)]
-        for form, batch, readers in padded(batches) if head.is_cellwise else batches:
+        for form, batch, readers in (
+            padded(batches) if head.is_cellwise and batches[1:] else batches
+        ):
             found = found._with(name, head.reduce(batch, readers, form.block), form.device)
         return found
 

@@ -33,7 +33,7 @@ class Cells:
     quantiles: Array  # for quantiles, all of the predictions, on a last axis
     candidates: Candidates  # for queries
     support: Array  # the weight of each lane
-    peers: Collection[Any] = ()  # the statistics that are given these cells
+    peers: Collection[Any] = ()  # the collections of statistics that are given these cells
 
     def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
         self.batch = batch

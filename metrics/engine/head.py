@@ -218,7 +218,7 @@ class Head:
     def _gathered(self, reader: Reader, cells: Cells, unfinished: dict[Reader, Rows]) -> States:
         """The states of a block's cells, and of the rows that end in it."""
         statistics, parts = self._by_reader[reader], self._parts.get(reader, ())
-        cells.peers = [*statistics.values(), *parts]
+        cells.peers = statistics.values(), parts
         found = {key: statistic.from_batch(cells) for key, statistic in statistics.items()}
         if parts and len(cells.targets):
             rows = unfinished.pop(reader, None) or Rows(reader, parts, cells.batch)

@@ -69,6 +69,8 @@ class QueryReader(Reader):
     def _gains(self, cells: Cells, present: Array | None) -> tuple[Array, Array | None]:
         gains = arrays.as_array(cells.shares).reshape(-1, cells.layout.classes)
         gains, span = checks.known_labels(gains, narrow=True)
+        if span and max(map(abs, span)) < 1 << 24:  # These types are the quickest to rank.
+            gains = arrays.cast(gains, "bool" if span[0] >= 0 and span[1] <= 1 else "float32")
         is_plain = span[0] >= 0 if span else checks.known_within(gains, 0, 1e300)
         if is_plain and max(self.mask_target, default=-1) < 0:
             cells.census["zeros"] = 1  # Only whether there are any matters.

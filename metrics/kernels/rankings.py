@@ -85,10 +85,7 @@ class Candidates:
         if self.is_binary:
             ideal = arrays.real(arrays.arange(k, gain) < self.relevant)
         else:
-            gains = (
-                self.gains if self.gains.dtype.itemsize >= 4 else arrays.cast(self.gains, "int32")
-            )
-            ideal = arrays.real(picked(gains, top_k(gains, k)))
+            ideal = arrays.real(picked(self.gains, top_k(self.gains, k)))
         falls, one = scores[:, 1:] != scores[:, :-1], self.count * 0 + 1
         own = one, gain, arrays.real(gain > 0)
         if checks.known_all(falls):

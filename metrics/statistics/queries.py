@@ -43,7 +43,7 @@ class QueryMean(DefinedMean):
 
     def values(self, cells: Cells) -> Array:
         """Each query's values, as a row."""
-        peers = [each for each in cells.peers if isinstance(each, QueryMean)]
+        peers = [each for own in cells.peers for each in own if isinstance(each, QueryMean)]
         depth, candidates = max(each.places(cells.layout) for each in peers), cells.candidates
         ranking = candidates.at_random(depth) if self.at_random else candidates.ranking(depth)
         values = self.score(ranking.first(self.k), self.k)

@@ -5,16 +5,19 @@ Never write one of these files again. For a new version or a new metric, add one
 
 import functools
 import io
+import json
 import lzma
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from pytest import approx
 
-from lightmeter.callbacks import MetricMonitor
+from lightmeter.callbacks import HealthMonitor, MetricMonitor
 from lightmeter.loggers import TensorBoardLogger
 from lightmeter.metrics import Running
+from tests.callbacks.health.models import Net, X, Y, by_hand
 from tests.callbacks.toys import Echo, Memory, Resumable, loader, rows, trainer
 from tests.metrics.oracles import assert_same
 from tests.stored.subjects import SUBJECTS, batch_for, fed, fit, five_callbacks, heads
@@ -108,3 +111,14 @@ def test_a_stored_checkpoint_still_resumes(version):
     resumed.fit(Echo(three_heads), Resumable(TRAIN, 8), ckpt_path=stored)
     assert len(whole.callback_metrics) == 12
     torch.testing.assert_close(resumed.callback_metrics, whole.callback_metrics)
+
+
+def test_a_health_monitors_stored_state_goes_on(caplog):
+    """It was saved after 6 batches, the last of which had an infinite loss."""
+    watcher, state = HealthMonitor(), json.loads((FOLDER / "health_1.json").read_text())
+    load = LambdaCallback(on_fit_start=lambda *_: watcher.load_state_dict(state))
+    (run := trainer(watcher, load, log_every_n_steps=1)).fit(Net(), loader((X[48:56], Y[48:56])))
+    assert run.logger.values("health/nonfinite_steps") == [1]
+    both = by_hand(slice(32, 40)), by_hand(slice(48, 56))
+    assert run.logger.values("health/grad_norm") == [approx(sum(both) / 2)]
+    assert "first non-finite at step 5" in caplog.text
