@@ -1,5 +1,6 @@
 """An update takes at most 256 MiB beyond its inputs and its state. `meta` tensors weigh nothing."""
 
+import math
 import weakref
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from lightmeter import metrics as m
 from lightmeter.callbacks import MetricMonitor, MetricReport
 from lightmeter.metrics import Snapshot
+from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.statistics import ROW_KEYS, Kept
 from tests.metrics.catalogue import REGISTERED, cases
 from tests.metrics.oracles import is_spectral
@@ -54,10 +56,10 @@ def large_batch(case, dtype):
     classes = list(small["inputs"].shape[small["targets"].ndim :])
     columns = 2 if "tasks" in case.options else 1024 if is_spectral(case.cls) else 1
     shape = [2, 2, (2 if classes else 9) * 2**20 // columns, *[columns] * (columns > 1)]
-    if issubclass(case.cls, m.regression.Agreement) and not case.options:
-        shape = [shape[-1] * 4]
+    if issubclass(case.cls, m.regression.Agreement) and columns == 1:
+        shape = [2, shape[-1] * 2] if case.options else [shape[-1] * 4]
     if case.options.get("per_sample") and isinstance(case.metric().statistic(), Kept):
-        shape = [shape[2] >> 15, 2**16]  # A row is sorted whole.
+        shape = [math.prod(shape) >> 17, 2**16]  # A row is sorted whole.
     batch = {name: with_gaps(shape, column.dtype) for name, column in small.items()}
     groups = with_gaps(shape[:1], torch.long)
     return batch | {"inputs": with_gaps(shape + classes, dtype), "groups": groups, ROW_KEYS: groups}
@@ -74,7 +76,13 @@ def subjects():
 
 
 @pytest.mark.parametrize(("case", "dtype"), subjects())
-def test_every_metric_and_what_the_report_adds_to_it(case, dtype):
+def test_every_metric_and_what_the_report_adds_to_it(case, dtype, monkeypatch):
+    def ends(*args, every=Batch.blocks, **options):
+        """The blocks between take as much each. The other tests read them all."""
+        blocks = list(every(*args, **options))
+        return blocks[:2] + blocks[2:][-1:]
+
+    monkeypatch.setattr(Batch, "blocks", ends)
     spec = MetricMonitor([case.metric()]).specs["val"]
     extra = MetricReport(from_logits=True).extra_statistics(spec)
     snapshot = Snapshot.empty(spec.members, 2, extra)

@@ -36,7 +36,8 @@ def reads_on_the_host(metric):
 
 @every_metric
 def test_updates_never_wait_and_give_the_values_of_the_cpu(gpu, deterministic, cls):
-    for case in cases(cls):
+    every = list(cases(cls))
+    for case in every[:2] + every[2:][-1:]:  # A direct call takes every mixture of options.
         batches = [case.batch(16), plain(case.batch(9, 1)), case.batch(16, 2, torch.bfloat16)]
         for batch in batches:
             batch["groups"] = torch.arange(len(batch["targets"])) % 3 - 1

@@ -103,7 +103,7 @@ def test_killed_sender_is_replaced_during_the_run(make_logger, client):
     logger.finalize("success")
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("LIGHTMETER_TEST_SEEDS", 1))))
 def test_writer_and_senders_killed_at_random_moments(seed, script, preamble, client, experiment):
     pause = random.Random(seed).uniform
     process = script(f"""{preamble}

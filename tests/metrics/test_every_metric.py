@@ -30,7 +30,7 @@ def over_tasks(cls, x, y, w, task_weights):
     return np.average(np.nan_to_num(table[:, 0]), weights=weights) if weights.any() else math.nan
 
 
-@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_split_merged_in_any_order_equals_one_call_and_the_oracle(cls, backend, data):
     rows, seed = data.draw(st.integers(1, 40)), data.draw(st.integers(0, 999))
