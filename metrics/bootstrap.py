@@ -1,26 +1,46 @@
 """Confidence intervals for any built-in metric, by a bootstrap over weights.
 
-Each row falls at random into one of `BUCKETS` buckets, which are gathered as groups. A replicate
-weights each bucket by how often it is drawn from as many draws. So the data is read once, memory
-does not grow with it, and the cells of one row, such as a sequence's tokens, stay together.
+A hash of each row's id puts it into one of `BUCKETS` buckets, which are gathered as groups. A
+replicate weights each bucket by how often it is drawn from as many draws. So the data is read once,
+memory does not grow with it, and the cells of one row, such as a sequence's tokens, stay together.
+Two models that are tested on the same rows get the same buckets and draws: their replicates pair.
 """
 
 import math
-from typing import Any
+import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightmeter.metrics.engine.batch import CELL_KEYWORDS
+from lightmeter.metrics.engine.batch import CELL_KEYWORDS, ROW_KEYS
 from lightmeter.metrics.engine.head import Arguments, Head, States
-from lightmeter.metrics.maths import count_rows
+from lightmeter.metrics.kernels import arrays, sums
+from lightmeter.metrics.kernels.hashing import ODD, mixed
+from lightmeter.metrics.maths import HostArray, count_rows
+from lightmeter.metrics.ranks import Ranks
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
 from lightmeter.metrics.stacks import as_measure
+from lightmeter.metrics.statistics import Fingerprint
 
 BUCKETS = 256
 REPLICATES = 1000
 FEWEST_REPLICATES = 200  # for so many kept scores that more would take minutes
 MAX_NUMBERS = 1 << 14  # in the state of one bucket
 _KEPT_AT_ONCE, _KEPT_IN_ALL = 1 << 18, 1 << 25
+_FEWEST_BUCKETS = 20  # that many rows must fill
+
+
+class Replicates(NamedTuple):
+    """A metric's value in each replicate, and a hash of the rows' ids, targets and weights."""
+
+    values: HostArray
+    rows: str
+
+    def interval(self, level: float) -> tuple[float, float]:
+        """The percentile interval of those that are defined."""
+        defined, tails = self.values[~np.isnan(self.values)], [(1 - level) / 2, (1 + level) / 2]
+        low, high = np.quantile(defined if len(defined) else self.values, tails, method="nearest")
+        return float(low), float(high)
 
 
 class Bootstrap:
@@ -39,50 +59,92 @@ class Bootstrap:
         are_members = isinstance(fn, list) and all(isinstance(each, Member) for each in fn)
         members = fn if are_members else as_measure(fn).members()
         members = [each for each in members if each.metric.has_lanes and not each.metric.is_count]
-        self.snapshot = Snapshot.empty(members, groups=BUCKETS)
-        self._seed, self._rank = seed, rank
-        self._dealers: dict[Name, np.random.Generator] = {}
+        extra = [(each.head, _fingerprint(each)) for each in members]
+        self.snapshot = Snapshot.empty(members, BUCKETS, extra)
+        self._salt, self._first_id = int(mixed(np.array([seed + 1]))[0]), rank << 40
+        self._seen: dict[Name, int] = {}
+        self._sizes: dict[Name, Any] = {}  # of the buckets, in rows
 
     def update(self, inputs: Any, targets: Any, *in_order: Any, **extras: Any) -> None:
-        """Take in a batch."""
+        """Take in a batch. Unless the monitor gives their ids, rows are numbered as they come."""
         extras |= zip(CELL_KEYWORDS, in_order, strict=False)
-        extras, buckets = {k: v for k, v in extras.items() if v is not None}, {}
+        extras, keys = {k: v for k, v in extras.items() if v is not None}, {}
         for name, head in self.snapshot.plan.heads.items():
             if (own := head.select(inputs, targets, extras)) is not None:
-                if name not in self._dealers:
+                if name not in self._seen:
                     _refuse_if_too_large(head, own)
-                    self._dealers[name] = np.random.default_rng([self._seed, self._rank + 1])
-                drawn = self._dealers[name].random(count_rows(own[1])) * BUCKETS
-                buckets[name] = drawn.astype(np.int64)
-        self.snapshot = self.snapshot.updated(
-            inputs, targets, extras | {"groups": _nested(buckets)}
-        )
+                keys[name] = self._keys(name, count_rows(own[1]), own[2].get(ROW_KEYS))
+        buckets = {name: own & (BUCKETS - 1) for name, own in keys.items()}
+        extras |= {"groups": _nested(buckets), ROW_KEYS: _nested(keys)}
+        self.snapshot = self.snapshot.updated(inputs, targets, extras)
+        for name, own in buckets.items():
+            sizes = sums.sums_by_index(own, BUCKETS)
+            earlier = self._sizes.get(name)
+            self._sizes[name] = sizes if earlier is None else arrays.beside(earlier, sizes) + sizes
+
+    def _keys(self, head: Name, rows: int, ids: Any) -> Any:
+        start = self._seen.get(head, self._first_id)
+        self._seen[head] = start + rows
+        ids = np.arange(start, start + rows) if ids is None else arrays.as_array(ids)
+        return mixed(ids * ODD + self._salt)
+
+    def merge_ranks(self, ranks: Ranks) -> None:
+        """Take in the other ranks' rows. All must call this."""
+        (self.snapshot,) = ranks.merged([self.snapshot])
+        every = ranks.gathered(arrays.to_host(self._sizes) if ranks.shard == ranks.rank else {})
+        self._sizes = {k: sum(each.get(k, 0) for each in every) for own in every for k in own}
+
+    def replicates(self) -> dict[Name, Replicates]:
+        """Each metric's replicates, by the keys that lead to it."""
+        (snapshot := self.snapshot.to(None)).check()
+        found, sizes = {}, arrays.to_host(self._sizes)
+        for name, states in snapshot.states.items():
+            head = snapshot.plan.heads[name]
+            if _shares_few_ids(head, sizes[name]):
+                continue
+            values = _replicates(snapshot, name, states, self._salt)
+            for member in head.members:
+                rows = int(snapshot.summary(name, _fingerprint(member))["hash"]) % 2**64
+                found[member.name] = Replicates(values[member.name], f"{rows:016x}")
+        return found
 
     def intervals(self, level: float = 0.95) -> dict[Name, tuple[float, float]]:
         """Each metric's interval, by the keys that lead to it."""
-        (snapshot := self.snapshot.to(None)).check()
-        found, tails = {}, [(1 - level) / 2, (1 + level) / 2]
-        for name, states in snapshot.states.items():
-            for member, values in _replicates(snapshot, name, states, self._seed).items():
-                defined = values[~np.isnan(values)]
-                ends = np.quantile(defined if len(defined) else values, tails, method="nearest")
-                found[member] = float(ends[0]), float(ends[1])
-        return found
+        return {name: each.interval(level) for name, each in self.replicates().items()}
 
 
-def _replicates(snapshot: Snapshot, head: Name, states: States, seed: int) -> dict[Name, Any]:
+def _fingerprint(member: Member) -> Fingerprint:
+    return Fingerprint(member.metric.overall.statistics()[0].reader)
+
+
+def _shares_few_ids(head: Head, sizes: HostArray) -> bool:
+    """Rows with one id are drawn together, and so few draws would give too narrow an interval."""
+    filled, rows = int(np.count_nonzero(sizes)), int(sizes.sum())
+    if is_few := filled < _FEWEST_BUCKETS and rows > 2 * filled + 1:
+        warnings.warn(
+            f"{head.prefix}There are no intervals, since {rows:,} rows have only about {filled} "
+            "different `ids`. Give each row an id of its own, or return none.",
+            stacklevel=1,
+        )
+    return is_few
+
+
+def _replicates(snapshot: Snapshot, head: Name, states: States, salt: int) -> dict[Name, Any]:
     """Each member's value in every replicate."""
     kept = max(
         len(s["bins"]["lane"]) if "bins" in s else s["size"] if "chunks" in s else 1
         for s in states.values()
     )
     count = min(max(_KEPT_IN_ALL // max(kept, 1), FEWEST_REPLICATES), REPLICATES)
-    draws = np.random.default_rng([seed, 0]).multinomial(BUCKETS, [1 / BUCKETS] * BUCKETS, count)
+    # Not by NumPy's generators, which may give other numbers in another version.
+    draws = np.arange(count * BUCKETS)
+    drawn = draws - draws % BUCKETS + (mixed(draws * ODD + ~salt) & (BUCKETS - 1))
+    weights = np.bincount(drawn, minlength=len(draws)).reshape(count, BUCKETS) * 1.0
     at_once, resample = (
         min(max(_KEPT_AT_ONCE // max(kept, 1), 1), BUCKETS),
         snapshot.resampler(head),
     )
-    parts = [resample(draws[start : start + at_once] * 1.0) for start in range(0, count, at_once)]
+    parts = [resample(weights[start : start + at_once]) for start in range(0, count, at_once)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 

@@ -31,18 +31,17 @@ class Evaluation:
         extra += spec.logits.statistics()
         self._snapshots = [Snapshot.empty(members, spec.groups, extra)] * len(self._loaders)
         has_intervals = spec.intervals and spec.stage == "test"
-        self._bootstraps = [
-            Bootstrap(members, rank=ranks.rank) for _ in self._loaders if has_intervals
-        ]
+        self._bootstraps = [Bootstrap(members) for _ in self._loaders if has_intervals]
         self._counters = [RowCounter(loader) for loader in self._loaders.values()]
         self._is_one_stream = len(self._loaders) == 1
         heads = [*dict.fromkeys(head for head, each in extra if isinstance(each, WorstRows))]
         share = trainer.distributed_sampler_kwargs or {}
-        self._keys = [
-            ids.RowKeys(loader, heads, share.get("rank", 0), share.get("num_replicas", 1))
-            for loader in self._loaders.values()
-            if heads
-        ]
+        shards, loaders = (
+            (share.get("rank", 0), share.get("num_replicas", 1)),
+            self._loaders.values(),
+        )
+        self._keys = [ids.RowKeys(each, heads, *shards) for each in loaders if heads]
+        self._ids = [ids.RowIds(each, spec.heads, *shards) for each in loaders if has_intervals]
 
     def take(self, outputs: Any, batch: Any, batch_idx: int, loader: int | None) -> None:
         """Take in a batch. `loader` is None when there is one, or they are read side by side."""
@@ -57,39 +56,38 @@ class Evaluation:
         if step is None:
             return
         has_rows = step.preds is not None and step.targets is not None
+        number = batch_idx if len(read) == 1 and batch is not None else None
         if self._keys and has_rows:
             self._keys[at].forget(self._snapshots[at])
-            number = batch_idx if len(read) == 1 and batch is not None else None
             step.extras[ROW_KEYS] = self._keys[at].of(step.targets, step.ids, number)
         self._snapshots[at] = step.added_to(self._snapshots[at])
         if self._bootstraps and has_rows:
-            self._bootstraps[at].update(step.preds, step.targets, **step.extras)
+            named = {ROW_KEYS: self._ids[at].of(step.targets, step.ids, number)}
+            self._bootstraps[at].update(step.preds, step.targets, **step.extras | named)
 
     def close(self, trainer: Trainer, had_results: bool) -> list[Results]:
         """The results of all ranks. A sanity check has none, but its wrong values raise."""
-        spec, count = self.spec, len(self._loaders)
-        merged = self.ranks.merged(
-            [*self._snapshots, *(each.snapshot for each in self._bootstraps)]
-        )
-        is_blank = not any(map(keys.has_values, merged[:count]))
+        spec, merged = self.spec, self.ranks.merged(self._snapshots)
+        for bootstrap in self._bootstraps:
+            bootstrap.merge_ranks(self.ranks)
+        is_blank = not any(map(keys.has_values, merged))
         if is_blank and spec.members and not had_results:
             if not trainer.sanity_checking:
                 raise spec.paths.nothing_returned()
             warnings.warn(str(spec.paths.nothing_returned()), stacklevel=1)
         found = []
-        for at, (name, snapshot) in enumerate(zip(self._loaders, merged, strict=False)):
+        for at, (name, snapshot) in enumerate(zip(self._loaders, merged, strict=True)):
             if trainer.sanity_checking:
                 snapshot.scores(parts=False)
             elif keys.has_values(snapshot) or (is_blank and not (at or spec.members)):
                 spec.check(snapshot)  # Listeners hear of a blank pass too: the module may log.
-                intervals = {}
-                if self._bootstraps and spec.intervals:
-                    self._bootstraps[at].snapshot = merged[count + at]
-                    intervals = self._bootstraps[at].intervals(spec.intervals)
+                resampled = self._bootstraps[at].replicates() if self._bootstraps else {}
                 stem = spec.stem + ("" if self._is_one_stream or is_blank else f"{name}/")
                 means = spec.means(snapshot)
                 found.append(
-                    keys.epoch_results(snapshot, means, self.stage, stem, spec.classes, intervals)
+                    keys.epoch_results(
+                        snapshot, means, self.stage, stem, spec.classes, resampled, spec.intervals
+                    )
                 )
                 found[-1].loader = name
                 if self._keys:
@@ -112,6 +110,12 @@ def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch:
         returned |= {"step": step} if by_epoch and returned else {}
         lightning.log_as_result(trainer.lightning_module, publisher.as_tensors(returned))
     publisher.write(trainer, values, step)
+    if stored := poster.ours(
+        trainer, {k: v for each in results for k, v in each.resampled.items()}
+    ):
+        for logger in trainer.loggers:
+            if hasattr(logger, "log_replicates"):  # Naming its class would load the loggers.
+                logger.log_replicates(stored, step)
 
 
 def named_loaders(trainer: Trainer, stage: str) -> dict[str, Any]:

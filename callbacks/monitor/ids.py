@@ -28,53 +28,75 @@ class Ids(NamedTuple):
     names: dict[int, int | str]
 
 
-class RowKeys:
-    """Gives each row an integer, whose order depends on no batch and, if it can, on no rank.
+class RowIds:
+    """Gives each row an integer that it has in any run, whatever the batches and ranks.
 
-    An id that is an integer is its own key. Any other row's comes of its index, or else of its
-    id's hash or its place. This rank reads shard number `shard`, of so many `shards`.
+    That comes of its id, or else of its index in the data set, or else of its place. This rank
+    reads shard number `shard`, of so many `shards`.
     """
 
     def __init__(self, loader: Any, heads: Sequence[Name], shard: int, shards: int) -> None:
         self._indices, self._shard, self._shards = Indices(loader), shard, shards
         self._seen = dict.fromkeys(heads, 0)
+
+    def of(self, targets: Any, ids: Any, batch_idx: int | None) -> Any:
+        """Those of a batch's rows, by head if there are heads."""
+        indices, found = None if batch_idx is None else self._indices.of(batch_idx), {}
+        for head in self._seen:
+            if not head:
+                return self._of_head(head, count_rows(targets), ids, indices)
+            if (own := targets[head[0]]) is not None:
+                given = ids.get(head[0]) if isinstance(ids, Mapping) else ids
+                found[head[0]] = self._of_head(head, count_rows(own), given, indices)
+        return found
+
+    def _of_head(self, head: Name, rows: int, ids: Any, indices: HostArray | None) -> Tensor:
+        start, self._seen[head] = self._seen[head], self._seen[head] + rows
+        indices = indices if indices is not None and len(indices) == rows else None
+        ids = None if ids is None else _one_per_row(ids, rows)
+        return self._keys(head, range(start, start + rows), ids, indices)
+
+    def _keys(self, head: Name, places: range, ids: Any, indices: HostArray | None) -> Tensor:
+        if ids is not None:
+            return ids if isinstance(ids, Tensor) else torch.from_numpy(_hashes(ids))
+        if indices is None:
+            return torch.from_numpy(self._spread(np.arange(places.start, places.stop)))
+        return torch.from_numpy(self._spread(indices) if self._indices.is_unshared else indices)
+
+    def _spread(self, numbers: HostArray) -> HostArray:
+        """Ranks may use the same numbers for other rows."""
+        return numbers if self._shards == 1 else numbers * self._shards + self._shard
+
+
+class RowKeys(RowIds):
+    """Gives each row an integer that leads back to its name, and whose order depends on no batch.
+
+    An id that is an integer is its own key. Any other row's comes of its index, or else of its
+    id's hash or its place.
+    """
+
+    def __init__(self, loader: Any, heads: Sequence[Name], shard: int, shards: int) -> None:
+        super().__init__(loader, heads, shard, shards)
         self._sources: dict[Name, Source] = {}
         self._texts: list[tuple[Name, HostArray, Sequence[Any]]] = []  # a batch's keys and its ids
         self._text_count = 0
 
-    def of(self, targets: Any, ids: Any, batch_idx: int | None) -> Any:
-        """The keys of a batch's rows, by head if there are heads."""
-        indices, found = None if batch_idx is None else self._indices.of(batch_idx), {}
-        for head in self._seen:
-            if not head:
-                return self._keys(head, count_rows(targets), ids, indices)
-            if (own := targets[head[0]]) is not None:
-                given = ids.get(head[0]) if isinstance(ids, Mapping) else ids
-                found[head[0]] = self._keys(head, count_rows(own), given, indices)
-        return found
-
-    def _keys(self, head: Name, rows: int, ids: Any, indices: HostArray | None) -> Tensor:
-        start, self._seen[head] = self._seen[head], self._seen[head] + rows
-        indices = indices if indices is not None and len(indices) == rows else None
+    def _keys(self, head: Name, places: range, ids: Any, indices: HostArray | None) -> Tensor:
         own: Source = "place" if indices is None else "index"
-        if ids is not None and (ids := _one_per_row(ids, rows)) is not None:
+        if ids is not None:
             own = "number" if isinstance(ids, Tensor) else "text"
-        source = self._sources.setdefault(head, own) if rows else own
+        source = self._sources.setdefault(head, own) if places else own
         if own == source == "number":
             return as_tensor(ids)
         if ids is not None and source in ("number", "text"):
             keys = _hashes(ids) if indices is None else self._spread(indices) - _STRAY
             self._texts.append((head, keys, ids))
-            self._text_count += rows
+            self._text_count += len(places)
         elif indices is not None and source == "index":
             keys = self._spread(indices)
         else:
-            keys = self._spread(np.arange(start, start + rows)) + _STRAY * (source != "place")
+            keys = self._spread(np.arange(places.start, places.stop)) + _STRAY * (source != "place")
         return torch.from_numpy(keys)
-
-    def _spread(self, numbers: HostArray) -> HostArray:
-        """Ranks may use the same numbers for other rows."""
-        return numbers if self._shards == 1 else numbers * self._shards + self._shard
 
     def forget(self, snapshot: Snapshot) -> None:
         """Once the texts are many, keep only those of the rows that are worst so far."""

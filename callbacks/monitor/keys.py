@@ -1,22 +1,19 @@
 """The keys that values are logged under."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightmeter import naming
 from lightmeter.callbacks.monitor.ids import Ids
+from lightmeter.loggers.replicates import Resampled
 from lightmeter.metrics import Direction, Metric, Score
+from lightmeter.metrics.bootstrap import Replicates
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
 
 MAX_UNNAMED_CLASSES = 100
 MOVED = "lightmeter/"  # before a key of ours that the module logs too
-_FAMILY = re.compile(
-    "_(by_(class|task|group|quantile)/.*|ci_(low|high)|worst_group|scored_[a-z]+|error_bound)$",
-    re.DOTALL,
-)
 
 
 @dataclass
@@ -34,16 +31,12 @@ class Results:
     moved: set[str] = field(default_factory=set)  # the headlines that the module logs too
     modules_own: dict[str, float] = field(default_factory=dict)  # all it logged in an evaluation
     ids: dict[Name, Ids] = field(default_factory=dict)  # of each head's worst rows
+    resampled: dict[str, Resampled] = field(default_factory=dict)  # by key, if it has intervals
 
     @property
     def members(self) -> list[Member]:
         """The metrics that were measured."""
         return self.snapshot.members
-
-
-def headline_of(key: str) -> str:
-    """The key that a part, an interval or a bound belongs to; any other key as it is."""
-    return _FAMILY.sub("", key)
 
 
 def has_values(snapshot: Snapshot) -> bool:
@@ -77,7 +70,8 @@ def epoch_results(
     stage: str,
     stem: str,
     classes: Mapping[Name, Sequence[str]],
-    intervals: Mapping[Name, tuple[float, float]],
+    replicates: Mapping[Name, Replicates] = {},
+    level: float | None = None,
 ) -> Results:
     """An epoch's values and their parts. `classes` has the class names of each head."""
     is_scored = stage != "train" or not snapshot.is_empty
@@ -86,7 +80,10 @@ def epoch_results(
     results.headlines.update((stem + name, value) for name, value in means.items())
     for head, name, _ in snapshot.members if is_scored else ():
         score, key = results.scores[name], stem + "/".join(name)
-        score.interval = intervals.get(name)
+        if level and (own := replicates.get(name)):
+            score.interval, direction = own.interval(level), direction_of(score.metric)
+            mode, values = direction.value if direction else None, own.values.tolist()
+            results.resampled[key] = Resampled(score.value, mode, level, own.rows, values)
         results.headlines.update(_scalars(key, _by_class(score.value, classes.get(head))))
         results.breakdowns.update(_parts(key, score, classes.get(head)))
         support = stem + "/".join([*head, "support"])

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from lightmeter import naming
-from lightmeter.callbacks.monitor.keys import MOVED, Results, direction_of, headline_of
+from lightmeter.callbacks.monitor.keys import MOVED, Results, direction_of
+from lightmeter.loggers.headlines import headline_of
 from lightmeter.metrics import Direction
 from lightmeter.metrics.snapshot import Member
 

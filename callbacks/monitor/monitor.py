@@ -151,7 +151,9 @@ class MetricMonitor(LightCallback):
 
     def _recorded(self, trainer: Trainer, loader: Any) -> Any:
         stage = "test" if trainer.testing else "val"
-        if self.specs[stage].members and any(e.names_rows(stage) for e in listeners(trainer)):
+        is_resampled = stage == "test" and self.specs[stage].intervals
+        names_rows = is_resampled or any(each.names_rows(stage) for each in listeners(trainer))
+        if self.specs[stage].members and names_rows:
             self._recording.start(loader)
         return loader
 

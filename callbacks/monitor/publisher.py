@@ -4,14 +4,17 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightmeter.callbacks.monitor.keys import MOVED, headline_of
+from lightmeter.callbacks.monitor.keys import MOVED
+from lightmeter.loggers.headlines import headline_of
 
+Value = TypeVar("Value")
 _LEFT_TO_THE_MODULE = ("loss", "loss_step", "epoch")
 
 
@@ -39,7 +42,7 @@ class Publisher:
             trainer.progress_bar_metrics.update({key: values[key] for key in shown})
         return values
 
-    def ours(self, trainer: Trainer, values: Mapping[str, float]) -> dict[str, float]:
+    def ours(self, trainer: Trainer, values: Mapping[str, Value]) -> dict[str, Value]:
         """The values under the keys to log: each family moves aside if the module has its key."""
         self.notice(trainer, values)
         if not self.theirs:

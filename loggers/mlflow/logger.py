@@ -17,12 +17,13 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeter import naming
+from lightmeter.loggers import replicates
 from lightmeter.loggers.inputs import numbers_in, reject_unknown_options, storable
 from lightmeter.loggers.mlflow import environment, records, system, uris
 from lightmeter.loggers.mlflow.artifacts import files_in
 from lightmeter.loggers.mlflow.checkpoints import Checkpoints
 from lightmeter.loggers.mlflow.client import LazyClient
-from lightmeter.loggers.mlflow.keys import folder_name
+from lightmeter.loggers.mlflow.keys import folder_name, mlflow_key
 from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT
 from lightmeter.loggers.mlflow.tags import FINISHED_AT
 from lightmeter.loggers.mlflow.writer import JournalWriter, pairs_of
@@ -193,6 +194,12 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         """Store text or bytes, unchanged, as the artifact `artifact_file`."""
         data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
         self._add_artifact(data, PurePosixPath(artifact_file))
+
+    @rank_zero_only
+    def log_replicates(self, metrics: Mapping[str, replicates.Resampled], step: int) -> None:
+        """Store a test's bootstrap replicates, by their keys, for `lightmeter compare`."""
+        named = {mlflow_key(self._key_prefix + key): each for key, each in metrics.items()}
+        self.log_file(replicates.encode(named), replicates.artifact_path(named, step))
 
     @rank_zero_only
     def list_tables(self, artifact_files: Iterable[str]) -> None:

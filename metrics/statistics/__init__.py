@@ -11,6 +11,7 @@ from lightmeter.metrics.statistics.counts import (
     Counts,
     PairCounts,
 )
+from lightmeter.metrics.statistics.fingerprint import Fingerprint
 from lightmeter.metrics.statistics.moments import CoMoments, Moments
 from lightmeter.metrics.statistics.queries import QueryMean
 from lightmeter.metrics.statistics.ranges import ScoreRange
@@ -41,6 +42,7 @@ __all__ = [
     "Curve",
     "DefinedMeans",
     "FewPairCounts",
+    "Fingerprint",
     "Kept",
     "KeptClassScores",
     "KeptPairs",

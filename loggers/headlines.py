@@ -1,0 +1,25 @@
+"""Which logged keys are a metric's own, and which are its parts."""
+
+import re
+
+_FAMILY = re.compile(
+    "_(by_(class|task|group|quantile)/.*|ci_(low|high)|worst_group|scored_[a-z]+|error_bound)$",
+    re.DOTALL,
+)
+_NO_SCORE = re.compile("(^|/)(support|tuned/threshold)$|_step$")
+_OF_THE_TEST = re.compile("(?!best/)(.*/)?test[/_]", re.DOTALL)
+
+
+def headline_of(key: str) -> str:
+    """The key that a part, an interval or a bound belongs to; any other key as it is."""
+    return _FAMILY.sub("", key)
+
+
+def is_headline(key: str) -> bool:
+    """Whether the key is that of a whole epoch's score."""
+    return headline_of(key) == key and not _NO_SCORE.search(key)
+
+
+def is_of_the_test(key: str) -> bool:
+    """Such as `test/f1`, `ema/test/f1`, or a module's own `test_f1`."""
+    return bool(_OF_THE_TEST.match(key))
