@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lightmeter.callbacks.best import BestMetrics
+    from lightmeter.callbacks.best_model import BestModel
     from lightmeter.callbacks.health.health import HealthMonitor
     from lightmeter.callbacks.monitor.monitor import MetricMonitor
     from lightmeter.callbacks.recorder.recorder import RunRecorder
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BestMetrics",
+    "BestModel",
     "HealthMonitor",
     "MetricMonitor",
     "MetricReport",
@@ -27,6 +29,7 @@ __all__ = [
 
 _MODULES = {
     "BestMetrics": "best",
+    "BestModel": "best_model",
     "HealthMonitor": "health.health",
     "MetricMonitor": "monitor.monitor",
     "MetricReport": "report.report",

@@ -7,6 +7,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.lightning import LightCallback, logger_step
+from lightmeter.loggers import names
 from lightmeter.loggers.resumable import Origin, ResumableLogger
 
 STATE_VERSION = 1
@@ -22,6 +23,18 @@ class RunKeeper(LightCallback):
         self._call = "fit"
         self._holding = False
         self._step_is_borrowed = False
+        self._name: str | None = None
+
+    def name_runs(self, trainer: Trainer, name: str) -> None:
+        """Give one name to the runs that have not started. For another callback's `setup`."""
+        self._name, profiler = name, vars(trainer)["profiler"]
+        if trainer.is_global_zero:
+            # The profiler chose its folder before any callback had a say.
+            follows = (
+                profiler.dirpath is not None and profiler.dirpath == trainer.loggers[0].log_dir
+            )
+            names.name_runs(_loggers(trainer).values(), name)
+            profiler.dirpath = trainer.loggers[0].log_dir if follows else profiler.dirpath
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Keep the loggers from opening a run before the checkpoint, if any, is read."""
@@ -54,6 +67,8 @@ class RunKeeper(LightCallback):
             if name in state["runs"]:
                 position = checkpoint["global_step"], self._call, state["step"]
                 logger.restore(Origin(state["runs"][name], *position))
+        if self._name:
+            self.name_runs(trainer, self._name)
         # ModelCheckpoint chose its folder before the run was known. In another folder than
         # the checkpoint's, it would forget its best score.
         before, after = trainer.strategy.broadcast(
@@ -95,11 +110,19 @@ class RunKeeper(LightCallback):
         self.teardown(trainer, pl_module, "")
 
 
-def keep_runs(trainer: Trainer) -> None:
-    """Add a `RunKeeper` if a logger needs one. Meant for another callback's `setup`."""
-    is_listed = any(isinstance(each, RunKeeper) for each in lightning.callbacks_of(trainer))
-    if _loggers(trainer) and not is_listed:
-        lightning.add_callback(trainer, RunKeeper())
+def keep_runs(trainer: Trainer) -> RunKeeper | None:
+    """The `RunKeeper`, if a logger needs one. Another callback's `setup` may add it in this way."""
+    if not _loggers(trainer):
+        return None
+    listed = (each for each in lightning.callbacks_of(trainer) if isinstance(each, RunKeeper))
+    if (keeper := next(listed, None)) is None:
+        lightning.add_callback(trainer, keeper := RunKeeper())
+    return keeper
+
+
+def run_name(trainer: Trainer) -> str | None:
+    """What the loggers call the run, if it has a name."""
+    return next(filter(None, (each.run_name for each in _loggers(trainer).values())), None)
 
 
 def _loggers(trainer: Trainer) -> dict[str, ResumableLogger]:

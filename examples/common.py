@@ -45,6 +45,10 @@ class Model(LightningModule):
         super().__init__()
         self.net, self.lr = net, lr
 
+    def forward(self, inputs: Tensor) -> Any:
+        """The network's outputs, for whoever loads the model."""
+        return self.net(inputs)
+
     def validation_step(self, batch: Any, batch_idx: int) -> Any:
         """As in training."""
         return self.training_step(batch, batch_idx)

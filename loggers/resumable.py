@@ -1,9 +1,11 @@
 """The life of a run, the same in both trackers: when it opens, and what a checkpoint does to it."""
 
 import atexit
+import os
 import sys
 import time
 from abc import abstractmethod
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from typing import Any, ClassVar
@@ -62,6 +64,7 @@ class ResumableLogger(Logger):
         self._resume = naming.flag("resume", resume)
         self._pinned = pinned  # the user named the run
         self._begun = False  # something of this run has been written
+        self._is_settled = False  # a stage has begun in this run, so its name stays
         self._visiting = False  # only evaluating a checkpoint of a run that others trained
         self._held = False  # a checkpoint may yet be loaded
         self._in_stage = False  # between `begin` and the end of a fit, test, ...
@@ -87,6 +90,35 @@ class ResumableLogger(Logger):
         self._catch_up()
         return self._run
 
+    @property
+    def run_name(self) -> str | None:
+        """The run's name, if `RunRecorder` or the user gave it one."""
+        self._catch_up()
+        return self._run.get("name")
+
+    @property
+    def takes_a_name(self) -> bool:
+        """Whether the run may still be renamed."""
+        self._on_use()
+        self._catch_up()
+        return not (self._pinned or (self._begun and self._is_settled))
+
+    @property
+    def runs_folder(self) -> str:
+        """The folder that has one for each of the experiment's runs."""
+        return os.path.join(self.save_dir or "", self.name or "")
+
+    def rename(self, name: str | None) -> None:
+        """Take a name whose folder is reserved, and give back the earlier one's."""
+        self._give_back()
+        self._run = self._run | {"name": name}
+
+    def _give_back(self) -> None:
+        """Remove the folder that was reserved for the run, if it is still unused."""
+        if name := self._run.get("name"):
+            with suppress(OSError):
+                os.rmdir(os.path.join(self.runs_folder, name))
+
     @rank_zero_only
     def hold(self) -> None:
         """Keep records in memory until `begin`, since a checkpoint may yet change the run."""
@@ -107,8 +139,10 @@ class ResumableLogger(Logger):
         self._close(None)
         self._visiting = not origin.training
         if self._resume and self._take_over(origin):
+            if not self._begun:
+                self._give_back()
             self._move_to(origin.run)
-            self._begun = True
+            self._begun = self._is_settled = True
         else:
             self._renew(origin if self._resume else None)
             self._begun = False
@@ -123,7 +157,7 @@ class ResumableLogger(Logger):
             self._close(None)
             self._renew(None)
             self._visiting = False
-        self._held, self._in_stage = False, True
+        self._held, self._in_stage, self._is_settled = False, True, True
         if origin and (training or (self._visiting and not self._is_current(origin.run))):
             self._waiting.insert(0, self._resume_record(origin.run, step))
         self._open(running=True)
@@ -244,7 +278,8 @@ class ResumableLogger(Logger):
     def _catch_up(self) -> None:
         if not self._file and (news := self._mailbox.collect()):
             self._run, self._visiting = news
-            self._begun, self._waiting = True, []  # the worker wrote what was waiting
+            self._begun = self._is_settled = True
+            self._waiting = []  # the worker wrote what was waiting
 
     @abstractmethod
     def _is_current(self, run: Identity) -> bool:

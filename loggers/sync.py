@@ -47,7 +47,7 @@ def _send(
     except Refusal as refusal:
         print(f"{journal.path}: {refusal}", file=sys.stderr)
         return False
-    uri = elsewhere or _with_credentials(header["tracking_uri"])
+    uri = elsewhere or uris.with_credentials(header["tracking_uri"])
     if uri in failed and failed[uri].is_in_outage:
         return False
     progress, workspace = Progress(journal.path, uri), environment.workspace()
@@ -61,9 +61,3 @@ def _send(
     if progress.has_given_up:
         failed[uri] = progress
     return arrived
-
-
-def _with_credentials(store: str) -> str:
-    """Journals hold no credentials; the environment may, for the same store."""
-    configured = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
-    return configured if uris.without_secrets(configured) == store else store

@@ -101,6 +101,7 @@ def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch:
     for each in results:
         each.moved = poster.theirs & each.headlines.keys()
     values = poster.ours(trainer, {k: v for each in results for k, v in each.breakdowns.items()})
+    resampled = poster.ours(trainer, {k: v for each in results for k, v in each.resampled.items()})
     step = trainer.current_epoch if by_epoch else lightning.logger_step(trainer)
     if trainer.state.fn == TrainerFn.FITTING:
         values = headlines | values
@@ -110,12 +111,9 @@ def write(trainer: Trainer, poster: Publisher, results: list[Results], by_epoch:
         returned |= {"step": step} if by_epoch and returned else {}
         lightning.log_as_result(trainer.lightning_module, publisher.as_tensors(returned))
     publisher.write(trainer, values, step)
-    if stored := poster.ours(
-        trainer, {k: v for each in results for k, v in each.resampled.items()}
-    ):
-        for logger in trainer.loggers:
-            if hasattr(logger, "log_replicates"):  # Naming its class would load the loggers.
-                logger.log_replicates(stored, step)
+    for logger in trainer.loggers if resampled else ():
+        if hasattr(logger, "log_replicates"):  # Naming its class would load the loggers.
+            logger.log_replicates(resampled, step)
 
 
 def named_loaders(trainer: Trainer, stage: str) -> dict[str, Any]:

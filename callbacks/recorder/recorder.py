@@ -4,64 +4,95 @@ import os
 import re
 import signal
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
 from lightning.pytorch import LightningModule, Trainer
 from omegaconf import OmegaConf
 
+from lightmeter import naming
 from lightmeter.callbacks import lightning
 from lightmeter.callbacks.best import BestMetrics
 from lightmeter.callbacks.lightning import LightCallback, callbacks_of
 from lightmeter.callbacks.monitor.evaluation import named_loaders
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.recorder import hydra_job, provenance
+from lightmeter.callbacks.recorder.sweep import Sweep, current_sweep
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
+from lightmeter.loggers.headlines import is_of_the_test
 from lightmeter.loggers.inputs import flatten
+from lightmeter.loggers.mlflow.sweeps.ranking import REPEATS, Trial
 
 _WIRING = ("callbacks/", "logger/")  # of no use as columns of TensorBoard's HParams tab
 
 
 class RunRecorder(LightCallback):
-    """Records the config, overrides, code version and hardware, and groups a sweep's runs.
+    """Names a run, records its config, code version and hardware, and groups a sweep's runs.
 
-    In a Hydra app it finds the job's config. Elsewhere, pass one, or its file, as `config`.
+    Args:
+        config: A config or its file. In a Hydra app, it is the job's by default.
+        parent: The name of a parent run, for all runs of this program that give the same.
+        repeats: The keys in which runs may differ and still be one setting.
     """
 
-    def __init__(self, config: Any = None) -> None:
+    def __init__(
+        self,
+        config: Any = None,
+        *,
+        parent: str | None = None,
+        repeats: str | Sequence[str] | None = REPEATS,
+    ) -> None:
         if isinstance(config, str | os.PathLike):
             config = OmegaConf.load(os.fspath(config))
+        self.repeats = naming.labels("repeats", repeats) if repeats else ()
         self.job = hydra_job.current_job(config)  # Now: spawned ranks know nothing of Hydra.
-        self._is_recorded = False
+        self.sweep = current_sweep(None if parent is None else str(parent), self.job.overrides)
+        self._recorded: list[Any] = []  # the loggers' runs, when it last recorded
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Stop a sweep that cannot work."""
+        """Name the run, and stop a sweep that cannot work."""
         refuse_sweep_under_ddp(trainer)
-        keep_runs(trainer)
+        if keeper := keep_runs(trainer):
+            keeper.name_runs(trainer, self._name(trainer))
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """Record, once."""
-        if self._is_recorded or trainer.sanity_checking or not trainer.is_global_zero:
+    def _name(self, trainer: Trainer) -> str:
+        if self.sweep is None:
+            return time.strftime("%Y-%m-%d_%H-%M-%S")
+        owners = filter(None, (trainer.lightning_module, getattr(trainer, "datamodule", None)))
+        own = {str(k): v for each in owners for k, v in each.hparams.items()}
+        return self.sweep.run_name(flatten(self.job.config) | own, self.repeats)
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        """Record, once for each run. One that fails before it trains is recorded too."""
+        if not trainer.is_global_zero:
             return
-        self._is_recorded = True
-        name, job = "config", self.job
+        runs = [(each.save_dir, each.name, each.version) for each in trainer.loggers]
+        if runs == self._recorded:
+            return
+        self._recorded, name, job = runs, "config", self.job
+        is_visit = bool(trainer.ckpt_path) and trainer.state.fn != "fit"
         if trainer.ckpt_path:  # The run may have a config already, which must stay.
-            doing = "resumed" if trainer.training else "evaluated"
+            doing = "evaluated" if is_visit else "resumed"
             name = f"config-{doing}-at-step-{lightning.logger_step(trainer)}"
         facts = provenance.code_version(job.folder) | provenance.environment(trainer)
         if job.overrides:
             facts["overrides"] = " ".join(job.overrides)
         text = yaml.safe_dump(job.config, allow_unicode=True, sort_keys=False)
         params = {key: value for key, value in flatten(job.config).items() if value is not None}
-        is_visit = bool(trainer.ckpt_path) and not trainer.training
         for logger in trainer.loggers:
             if isinstance(logger, MLflowLogger):
                 if job.config:
                     logger.log_file(text, f"{name}.yaml")
                 if not is_visit:
-                    self._to_mlflow(logger, params, facts)
+                    logger.log_hyperparams(params)
+                    logger.set_tags(facts)
+                if self.sweep and not is_visit:
+                    self._join(self.sweep, logger, trainer)
             elif isinstance(logger, TensorBoardLogger):
                 # Indented, so that TensorBoard's Markdown shows it as it is.
                 whole = yaml.safe_dump(facts, allow_unicode=True) + "\n" + text
@@ -71,29 +102,26 @@ class RunRecorder(LightCallback):
             elif not is_visit:
                 logger.log_hyperparams(params)
 
-    on_validation_start = on_test_start = on_train_start
+    on_validation_start = on_test_start = on_exception = on_train_start
 
-    def _to_mlflow(
-        self, logger: MLflowLogger, params: dict[str, Any], facts: dict[str, str]
-    ) -> None:
-        logger.log_hyperparams(params)
-        logger.set_tags(facts)
-        if sweep := self.job.sweep:
-            logger.join_parent(sweep.key, sweep.name, " ".join(sweep.varied))
+    def _join(self, sweep: Sweep, logger: MLflowLogger, trainer: Trainer) -> None:
+        launch, (key, mode) = sweep.launch, _judge(trainer)
+        jobs = launch.jobs if launch.roll else 0
+        trial = Trial(key, mode, self.repeats, sweep.varied, sweep.job, jobs)
+        roll = Path(launch.roll) if launch.roll else None
+        logger.join_parent(launch.key, sweep.name, launch.began, trial, roll)
 
     def _to_tensorboard(
         self, logger: TensorBoardLogger, params: dict[str, Any], trainer: Trainer
     ) -> None:
-        varied = (
-            [text.partition("=")[0] for text in self.job.sweep.varied] if self.job.sweep else []
+        swept = tuple(key.replace(".", "/") for key in (self.sweep and self.sweep.varied) or ())
+        logger.log_hyperparams(
+            {
+                key: value
+                for key, value in params.items()
+                if key.startswith(swept) or not (key.startswith(_WIRING) or "_target_" in key)
+            }
         )
-        swept = tuple(key.replace(".", "/") for key in varied)
-        logger.declare_metrics(list(dict.fromkeys(_columns(trainer))))
-        # The tab opens on its first few columns: what was swept, or else the model's options.
-        first = [key for stem in (*swept, "model/") for key in params if key.startswith(stem)]
-        rest = [key for key in params if not key.startswith(_WIRING)]
-        keys = [k for k in [*first, *rest] if k.startswith(swept) or not k.endswith("_target_")]
-        logger.log_hyperparams({key: params[key] for key in keys})
         stems = ["train", *_stems(trainer)]
         charts = {
             monitor.known.prefix + name: [
@@ -129,12 +157,15 @@ def _stems(trainer: Trainer) -> list[str]:
     return [f"val/{name}" for name in names] if len(names) > 1 else ["val"]
 
 
-def _columns(trainer: Trainer) -> Iterator[str]:
-    """The keys by which runs are compared: the best epoch's if they are kept, and the test's."""
-    judged = [f"best/{e.monitor}" for e in callbacks_of(trainer) if isinstance(e, BestMetrics)]
-    best = "best/" if judged else ""
-    yield from judged  # It may be a term's, which no monitor knows yet.
-    for monitor in monitors_in(callbacks_of(trainer)):
-        prefix, names = monitor.known.prefix, monitor.known.names
-        yield from (f"{best}{prefix}{stem}/{name}" for stem in _stems(trainer) for name in names)
-        yield from (f"{prefix}test/{name}" for name in names)
+def _judge(trainer: Trainer) -> tuple[str, str]:
+    """The key by which runs are compared, and its mode: what chooses an epoch chooses a setting."""
+    callbacks: list[Any] = callbacks_of(trainer)
+    for each in callbacks:
+        if isinstance(each, BestMetrics):
+            with suppress(ValueError):  # It has said so itself, and the run is failing.
+                return f"best/{each.monitor}", each.mode_among(callbacks)
+    choosers = [*lightning.model_checkpoints(trainer), *trainer.early_stopping_callbacks]
+    for each in choosers:
+        if each.monitor and "val" in each.monitor and not is_of_the_test(each.monitor):
+            return each.monitor, each.mode
+    return "".join(each.known.prefix for each in monitors_in(callbacks)[:1]) + "val/loss", "min"

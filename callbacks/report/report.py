@@ -27,6 +27,7 @@ from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.callbacks.report import charts, health, tables, trackers, verdicts, worst
 from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
 from lightmeter.callbacks.report.heads import HeadResults, requests
+from lightmeter.callbacks.run_keeper import run_name
 from lightmeter.metrics.snapshot import Name
 from lightmeter.metrics.statistics import Statistic
 
@@ -141,6 +142,7 @@ class MetricReport(Listener):
             self._health = record, section, {id(c): drawing.draw(c, False).svg for c in shown}
         _, own, drawn_too = self._health if record and self._health else (None, None, {})
         title = f"{type(trainer.lightning_module).__name__} report"
+        title += f": {printable(name)}" if (name := run_name(trainer)) else ""
         html = page.render(title, passes, own, svgs | drawn_too)
         trackers.send_page(trainer.loggers, html, passes)
         path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)

@@ -1,12 +1,19 @@
 """Artifacts on their way into the journal. They are copied, since the original may change."""
 
+import io
 import os
+import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
+from lightmeter.loggers.files import write_json
+from lightmeter.loggers.images import as_picture
 from lightmeter.loggers.mlflow.journal import Journal
+from lightmeter.loggers.mlflow.records import MANIFEST, now
 
 Content = Path | bytes | Callable[[Path], object]
 """A file to copy, its bytes, or what writes it to a path."""
@@ -20,6 +27,29 @@ def files_in(local_path: str | Path, artifact_path: str) -> Iterator[tuple[Path,
     for file in sorted(source.rglob("*")) if source.is_dir() else [source]:
         if file.is_file():
             yield file, PurePosixPath(artifact_path, *file.relative_to(source.parent).parts)
+
+
+def image_files(key: str, image: Any, step: int) -> Iterator[tuple[str, bytes]]:
+    """A picture and its thumbnail, under the names in which MLflow's pages read key and step."""
+    picture, name = as_picture(image), re.sub(r"[^\w/. -]", "_", key, flags=re.ASCII)[:120]
+    if name != key or ".." in name or not name:
+        name = f"{name.replace('..', '_')}_{zlib.crc32(ascii(key).encode()):08x}"
+    stem = f"images/{name.replace('/', '~')}+step+{step}+timestamp+{now()}+{uuid.uuid4()}"
+    picture.save(whole := io.BytesIO(), "png")
+    picture.thumbnail((256, 256))
+    picture.save(small := io.BytesIO(), "webp")
+    yield f"{stem}.png", whole.getvalue()
+    yield f"{stem}+compressed.webp", small.getvalue()
+
+
+def write_model(
+    manifest: dict[str, Any], save: Callable[[Path], None] | None, folder: Path
+) -> None:
+    """The folder that stands for a model in the journal, or for more of its scores."""
+    folder.mkdir()
+    if save:
+        save(folder / "model")
+    write_json(folder / MANIFEST, {"version": 1, **manifest})
 
 
 class Outbox:

@@ -36,22 +36,18 @@ _VALUES = {
 
 def copy_without_secrets(source: Path, target: Path) -> None:
     """Copy a file; less the secrets among its hyperparameters, if it is a checkpoint with some."""
-    pickled = cleaned = _pickle_in(source)
-    if (start := pickled.find(b"hyper_parameters")) >= 0:
-        # The user's own training wrote the file, and it may hold any object.
-        checkpoint = torch.load(source, map_location="cpu", weights_only=False, mmap=True)
-        secrets = _Secrets(checkpoint, start)
-        cleaned = _with_values(pickled, secrets.replace) if secrets.are_in(pickled) else pickled
-    if cleaned == pickled:
+    pickled = _pickle_in(source)
+    if (start := pickled.find(b"hyper_parameters")) < 0:
         shutil.copyfile(source, target)
         return
-    reader = torch._C.PyTorchFileReader(str(source))
-    writer = torch._C.PyTorchFileWriter(str(target))
-    for name in reader.get_all_records():
-        content = cleaned if name == "data.pkl" else reader.get_record(name)
-        writer.write_record(name, content, len(content))
-    writer.write_end_of_file()
-    names = ", ".join(sorted(secrets.names)[:10]) or "a value"
+    # The user's own training wrote the file, and it may hold any object.
+    checkpoint = torch.load(source, map_location="cpu", weights_only=False, mmap=True)
+    # The names of weights, and the runs' identities, are no secrets.
+    runs = contents(checkpoint.get("lightmeter_runs"))
+    kept = {*checkpoint.get("state_dict", ()), *(value for _, value, _ in leaves(runs, runs))}
+    secrets = _Secrets({place: checkpoint.get(place) for place in _PLACES}, start, kept)
+    if not (names := _copy(source, target, pickled, secrets)):
+        return
     try:
         torch.load(target, map_location="cpu", weights_only=False, mmap=True)
     except Exception as error:
@@ -59,21 +55,42 @@ def copy_without_secrets(source: Path, target: Path) -> None:
             f"It would not load without {names}, which may be secret. Keep that out of the "
             "checkpoint, for example with save_hyperparameters(ignore=[...])."
         ) from error
-    _say_once(names)
+    _say_once(
+        f"MLflow's copies of the checkpoints lack what may be secret: {names}. Pass that to "
+        "load_from_checkpoint when you load one."
+    )
+
+
+def copy_model_without_secrets(source: Path, target: Path, module: Any, code: Any) -> None:
+    """Copy a pickled module, less the secrets among its attributes and the values in its `code`."""
+    if names := _copy(source, target, _pickle_in(source), _Secrets([module, code], 0, set())):
+        _say_once(f"MLflow's model lacks what may be secret: {names}. Set that after loading it.")
+
+
+def _copy(source: Path, target: Path, pickled: bytes, secrets: "_Secrets") -> str:
+    """Returns the names of what was left out."""
+    cleaned = _with_values(pickled, secrets.replace) if secrets.are_in(pickled) else pickled
+    if cleaned == pickled:
+        shutil.copyfile(source, target)
+        return ""
+    reader = torch._C.PyTorchFileReader(str(source))
+    writer = torch._C.PyTorchFileWriter(str(target))
+    for name in reader.get_all_records():
+        content = cleaned if name == "data.pkl" else reader.get_record(name)
+        writer.write_record(name, content, len(content))
+    writer.write_end_of_file()
+    return ", ".join(sorted(secrets.names)[:10]) or "a value"
 
 
 class _Secrets:
-    """Those of one checkpoint, whose hyperparameters begin at byte `start` of its pickle."""
+    """Those of a value that begins at byte `start` of a pickle. What is `kept` is no secret."""
 
-    def __init__(self, checkpoint: dict[str, Any], start: int) -> None:
-        found = contents({place: checkpoint.get(place) for place in _PLACES})
+    def __init__(self, value: Any, start: int, kept: set[Any]) -> None:
+        found = contents(value)
         self._redactor, self._start = Redactor(), start
         shown = self._redactor.redact(found)
         self._changes = {old: (new, name) for name, old, new in leaves(found, shown) if old != new}
-        # The names of weights and settings, and the runs' identities, are no secrets.
-        runs = contents(checkpoint.get("lightmeter_runs"))
-        self._kept = {*checkpoint.get("state_dict", ()), *(v for _, v, _ in leaves(runs, runs))}
-        self._kept |= {name for name, *_ in leaves(found, shown) if name.isidentifier()}
+        self._kept = kept | {name for name, *_ in leaves(found, shown) if name.isidentifier()}
         self.names: set[str] = set()  # of those that were replaced
 
     def are_in(self, pickled: bytes) -> bool:
@@ -97,11 +114,8 @@ def _is_path(text: str) -> bool:
 
 
 @functools.cache
-def _say_once(names: str) -> None:
-    log.warning(
-        f"MLflow's copies of the checkpoints lack what may be secret: {names}. Pass that to "
-        "load_from_checkpoint when you load one."
-    )
+def _say_once(message: str) -> None:
+    log.warning(message)
 
 
 def _pickle_in(file: Path) -> bytes:

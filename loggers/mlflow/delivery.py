@@ -8,6 +8,7 @@ import importlib
 import math
 import threading
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from lightmeter.loggers.mlflow.receipt import Parcel, Receipt
 from lightmeter.loggers.mlflow.shipping import Shipping
 from lightmeter.loggers.mlflow.sieve import Sieve
 from lightmeter.loggers.mlflow.store import Store
-from lightmeter.loggers.mlflow.uploads import Uploads
+from lightmeter.loggers.mlflow.uploads import PARENT, Uploads
 
 _PAUSE, _LONGEST_PAUSE_IN_OUTAGE, _PAUSE_AFTER_REFUSAL = 1.0, 1.5, 5.0
 _NEW_DATABASE = 120.0  # seconds to make one, on a crowded machine
@@ -155,14 +156,14 @@ class Delivery:
             self._note_arrival()
         run_id = str(receipt.run_id)
         try:
-            sieve = Sieve(store, run_id, self._note_arrival)
+            sieve = Sieve(store, run_id, self._note_change)
             has_more = self._shipping.send_batch(segments, receipt, sieve, self._save)
         finally:
             if self._uploads.advance(store, receipt, self._schedule):
                 self._note_arrival()
         self._turns += 1
         if parcel := self._shipping.next_parcel(receipt):
-            self._retry(parcel, Sieve(store, run_id, self._note_arrival))
+            self._retry(parcel, Sieve(store, run_id, self._note_change))
         if has_more:
             return 0
         if not is_live and receipt.status == "RUNNING":
@@ -170,6 +171,11 @@ class Delivery:
             store.mark_killed(run_id, receipt.logged_at or written_at)
             receipt.status = "KILLED"
             receipt.set_aside = [each for each in receipt.set_aside if each.kind != "status"]
+            self._note_change()
+        if not is_live and receipt.parent == "behind":
+            receipt.parent = "told"
+            self._uploads.add(receipt, PARENT, uuid.uuid4().hex)
+            return 0
         return None
 
     def _retry(self, parcel: Parcel, sieve: Sieve) -> None:
@@ -218,6 +224,10 @@ class Delivery:
         if receipt.arrivals > self._receipt.arrivals and self._turns:
             self._report(arrived=True)
         self._receipt = receipt if self._receipt_is_saved else self._receipt
+
+    def _note_change(self) -> None:
+        self._receipt.parent = self._receipt.parent and "behind"
+        self._note_arrival()
 
     def _note_arrival(self) -> None:
         self._receipt.arrivals += 1

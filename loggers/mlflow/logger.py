@@ -1,11 +1,13 @@
 """`MLflowLogger`: appends to a journal, and leaves the store to the sender process."""
 
+import functools
 import hashlib
 import os
 import struct
 import sys
+import uuid
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -18,14 +20,16 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeter import naming
 from lightmeter.loggers import replicates
+from lightmeter.loggers.hydra_config import with_job_values
 from lightmeter.loggers.inputs import numbers_in, reject_unknown_options, storable
-from lightmeter.loggers.mlflow import environment, records, system, uris
-from lightmeter.loggers.mlflow.artifacts import files_in
+from lightmeter.loggers.mlflow import environment, records, system, tags, uris
+from lightmeter.loggers.mlflow.artifacts import files_in, image_files, write_model
 from lightmeter.loggers.mlflow.checkpoints import Checkpoints
 from lightmeter.loggers.mlflow.client import LazyClient
 from lightmeter.loggers.mlflow.keys import folder_name, mlflow_key
 from lightmeter.loggers.mlflow.progress import DEFAULT_TIMEOUT
-from lightmeter.loggers.mlflow.tags import FINISHED_AT
+from lightmeter.loggers.mlflow.sweeps import roll
+from lightmeter.loggers.mlflow.sweeps.ranking import Trial
 from lightmeter.loggers.mlflow.writer import JournalWriter, pairs_of
 from lightmeter.loggers.redaction import redact, redact_shown, redact_text
 from lightmeter.loggers.resumable import is_rank_zero
@@ -113,8 +117,24 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
 
     @property
     def version(self) -> str:
-        """The run's local key, which stays the same on resume and needs no store."""
-        return str(self.identity["key"])
+        """The name that `RunRecorder` gave the run, or else its local key. A resume keeps it."""
+        return str(self.identity.get("name") or self.identity["key"])
+
+    @property
+    def run_name(self) -> str | None:
+        """The run's name, if `RunRecorder` or the user gave it one."""
+        return super().run_name or self._given_name
+
+    def rename(self, name: str | None) -> None:
+        """Take a name whose folder is reserved. In the store, one that the user gave stays."""
+        super().rename(name)
+        if name and self._begun and not self._given_name:
+            self.set_tags({tags.NAME: name})
+
+    @property
+    def _given_name(self) -> str | None:
+        given = self._run_name or (self.tags or {}).get(tags.NAME)
+        return given and str(given)
 
     @property
     def save_dir(self) -> str:
@@ -168,7 +188,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     @rank_zero_only
     def log_hyperparams(self, params: Mapping[str, Any] | Namespace) -> None:
         """Record params, flattened and less their secrets."""
-        self._record("params", pairs=pairs_of(redact(params or {})))
+        self._record("params", pairs=pairs_of(redact(with_job_values(params or {}))))
 
     @rank_zero_only
     def set_tags(self, tags: Mapping[str, Any]) -> None:
@@ -176,12 +196,23 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         self._record("tags", pairs=pairs_of(redact_shown(tags)))
 
     @rank_zero_only
-    def join_parent(self, key: str, parent_name: str, own_name: str = "") -> None:
-        """Nest the run under the parent of all with this `key`. `run_name` beats `own_name`."""
-        digest = hashlib.sha256(key.encode()).hexdigest()[:32]
-        self._record("parent", key=digest, name=redact_text(parent_name))
-        if own_name and not self._run_name:
-            self.set_tags({"mlflow.runName": own_name})
+    def join_parent(
+        self, key: str, name: str, began: int, trial: Trial, roll_folder: Path | None = None
+    ) -> None:
+        """Nest the run under the parent of all with this `key`, for `RunRecorder`."""
+        trial = trial._replace(key=mlflow_key(self._key_prefix + trial.key))
+        self._record("tags", pairs=[(tags.TRIAL, trial.encode())])
+        digest = hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+        self._record("parent", key=digest, name=redact_text(name), began=began)
+        if roll_folder:
+            roll.enter(roll_folder, self.identity, trial.job, self._timeout)
+
+    @rank_zero_only
+    def log_image(self, key: str, image: Any, step: int | None = None) -> None:
+        """Show a tensor, an array, a figure or a PIL image among the run's charts, by step."""
+        for path, content in image_files(f"{self._key_prefix}{key}", image, int(step or 0)):
+            self.log_file(content, path)
+        self.set_tags({tags.HAS_IMAGES: True})
 
     @rank_zero_only
     def log_artifact(self, local_path: str | Path, artifact_path: str | None = None) -> None:
@@ -202,6 +233,31 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         self.log_file(replicates.encode(named), replicates.artifact_path(named, step))
 
     @rank_zero_only
+    def log_best_model(
+        self, step: int, save: Callable[[Path], None], scores: Mapping[str, float], name: str | None
+    ) -> None:
+        """For `BestModel`: log what `save` writes into a folder, and register it under `name`."""
+        self._add_model(str(step), step, scores, save, name)
+
+    @rank_zero_only
+    def log_model_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """Link more scores to the run's model of this step, if it has one."""
+        self._add_model(f"{step}+{uuid.uuid4().hex}", step, scores)
+
+    def _add_model(
+        self,
+        target: str,
+        step: int,
+        scores: Mapping[str, float],
+        save: Callable[[Path], None] | None = None,
+        name: str | None = None,
+    ) -> None:
+        named = {self._key_prefix + key: value for key, value in scores.items()}
+        manifest = {"step": step, "time": records.now(), "scores": named, "register": name}
+        write = functools.partial(write_model, manifest, save)
+        self._add_artifact(write, PurePosixPath(target), records.MODELS)
+
+    @rank_zero_only
     def list_tables(self, artifact_files: Iterable[str]) -> None:
         """Have MLflow's table view open these artifacts, beside those that it lists already."""
         self._record("tables", paths=list(artifact_files))
@@ -218,7 +274,7 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     def finish_training(self, global_step: int) -> None:
         """Note the regular end of training, also for machines that lack this journal."""
         super().finish_training(global_step)
-        self.set_tags({FINISHED_AT: global_step})
+        self.set_tags({tags.FINISHED_AT: global_step})
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_checkpointers": []}

@@ -8,7 +8,7 @@ from typing import Any
 from lightmeter.loggers.mlflow import records
 from lightmeter.loggers.mlflow.records import Label
 
-VERSION = 2
+VERSION = 3  # Version 2 lacks `parent`.
 
 
 @dataclass
@@ -49,6 +49,7 @@ class Receipt:
     arrivals: int = 0  # It rises with each, so that other senders see progress.
     set_aside: list[Parcel] = field(default_factory=list)
     uploads: dict[str, str] = field(default_factory=dict)  # each path's latest copy
+    parent: str | None = None  # If the run has one: whether it is "behind", or "told" of all.
 
 
 def to_json(receipt: Receipt) -> dict[str, Any]:

@@ -15,6 +15,8 @@ Label = tuple[str, str]
 """An item's kind and key. A store that refuses one item often refuses all with its label."""
 
 POINTS = ("metrics", "non-finite")  # The kinds of points, since some stores refuse only NaN.
+MODELS = "/models"  # An artifact in this folder is itself a folder, and goes to a logged model.
+MANIFEST = "manifest.json"  # in that folder: the model's step, its scores and its registered name
 _FIELDS: dict[str, dict[str, type]] = {
     "metrics": {"keys": list, "step": int, "values": str},
     "params": {"pairs": list},

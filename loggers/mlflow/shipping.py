@@ -117,6 +117,8 @@ class Shipping:
         save: Callable[[], None],
     ) -> None:
         kind, record = (items[0].label[0], items[0].content) if items else ("", {})
+        if kind == "parent":
+            receipt.parent = "behind"
         if kind == "artifact":
             self._uploads.add(receipt, record["path"], record["copy"])
         if kind == "artifact" or (kind == "status" and record["visit"] > receipt.made_by_visit):

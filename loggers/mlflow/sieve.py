@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from lightmeter.loggers.mlflow.failures import Failure
 from lightmeter.loggers.mlflow.records import Item
 from lightmeter.loggers.mlflow.store import Store
+from lightmeter.loggers.mlflow.sweeps import parent
 
 _PAUSE_PER_FAILURE, _LONGEST_PAUSE = 0.02, 1.0
 _MOST_FAILURES, _LONGEST_SEARCH = 24, 2.0  # in a row. Then other items get their turn.
@@ -43,7 +44,10 @@ class Sieve:
         if not items:
             return []
         try:
-            self._store.send(self._run_id, items)
+            if items[0].label[0] == "parent":
+                parent.join(self._store, self._run_id, items[0].content)
+            else:
+                self._store.send(self._run_id, items)
         except Exception as error:
             self.failure, self._streak = Failure.of(error, self._store.uri), self._streak + 1
             if not self.failure.is_rejection:

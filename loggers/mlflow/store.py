@@ -1,4 +1,4 @@
-"""Everything that is said to MLflow. Each call is safe to repeat after a lost reply."""
+"""What is said to MLflow of a run. Each call is safe to repeat after a lost reply."""
 
 import itertools
 import json
@@ -50,7 +50,7 @@ class Store:
 
     def __init__(self, uri: str) -> None:
         self.uri = uri
-        self._client = connect(uri)
+        self.client = connect(uri)
         self._database = uris.sqlite_file(uri)
 
     def open_run(self, header: dict[str, Any], receipt: Receipt) -> None:
@@ -62,7 +62,7 @@ class Store:
             run = self._find(wanted["run"], experiment)
             run = run if run and _can_continue(run, wanted, header["time"]) else None
         if run is None:
-            run = self._client.create_run(
+            run = self.client.create_run(
                 str(experiment),
                 start_time=header["time"],
                 tags={tags.JOURNALS: header["key"], "mlflow.user": header["user"]},
@@ -91,9 +91,6 @@ class Store:
                 self.set_status(run_id, record["status"], record["time"])
             case "resume":
                 self.note_resume(run_id, record["source"], record["step"], record["visit"])
-            case "parent":
-                with FileLock(Path(tempfile.gettempdir(), f"lightmeter-{record['key']}.lock")):
-                    self.join_parent(run_id, record["key"], record["name"], record["time"])
             case _:
                 self.log_points(run_id, contents)
 
@@ -102,7 +99,7 @@ class Store:
 
         The file store would keep such a point twice, and some servers refuse a second NaN.
         """
-        run = self._run(run_id)
+        run = self.run(run_id)
         _require_active(run)
         latest = {metric.key: metric.step for metric in run.data.to_proto().metrics}
         points = [item.content for item in items if item.label[0] in POINTS]
@@ -119,29 +116,29 @@ class Store:
         metrics = [Metric(mlflow_key(key), value, time, step) for key, value, time, step in points]
         if any(abs(metric.step) >= 2**63 for metric in metrics):  # else a 500 that says nothing
             raise MlflowException.invalid_parameter_value("A step must fit in 64 bits.")
-        self._client.log_batch(run_id, metrics=metrics, synchronous=True)
+        self.client.log_batch(run_id, metrics=metrics, synchronous=True)
 
     def log_params(self, run_id: str, pairs: Iterable[tuple[str, str]]) -> None:
         """A param that already has another value gets a numbered key beside it."""
-        stored = self._run(run_id).data.params
+        stored = self.run(run_id).data.params
         params = []
         for key, text in pairs:
             value = storable(text)[:MAX_PARAM_VAL_LENGTH]
             names = (param_key(key, revision) for revision in itertools.count(1))
             name = next(name for name in names if stored.get(name, value) == value)
             params.append(Param(name, value))
-        self._client.log_batch(run_id, params=params, synchronous=True)
+        self.client.log_batch(run_id, params=params, synchronous=True)
 
     def set_tags(self, run_id: str, pairs: Iterable[tuple[str, str]]) -> None:
         """A tag's latest value replaces the one before."""
         run_tags = [
             RunTag(mlflow_key(key), storable(value)[:MAX_TAG_VAL_LENGTH]) for key, value in pairs
         ]
-        self._client.log_batch(run_id, tags=run_tags, synchronous=True)
+        self.client.log_batch(run_id, tags=run_tags, synchronous=True)
 
     def list_tables(self, run_id: str, paths: Iterable[str]) -> None:
         """Add to the artifacts that MLflow's table view opens, as many as its tag has room for."""
-        listed = json.loads(self._run(run_id).data.tags.get(tags.TABLES, "[]"))
+        listed = json.loads(self.run(run_id).data.tags.get(tags.TABLES, "[]"))
         for entry in ({"path": path, "type": "table"} for path in paths):
             if entry not in listed and len(json.dumps([*listed, entry])) <= MAX_TAG_VAL_LENGTH:
                 listed.append(entry)
@@ -149,77 +146,66 @@ class Store:
 
     def artifact_folder(self, run_id: str) -> Path | None:
         """Where the run's artifacts are, if that is on a file system."""
-        uri = self._run(run_id).info.artifact_uri
+        uri = self.run(run_id).info.artifact_uri
         return Path(local_file_uri_to_path(uri)) if is_local_uri(uri, False) else None  # type: ignore[no-untyped-call]
 
     def upload(self, run_id: str, file: Path, folder: str) -> None:
         """Copy a file into a folder of the run's artifacts."""
-        self._client.log_artifact(run_id, str(file), folder or None)
+        self.client.log_artifact(run_id, str(file), folder or None)
 
     def set_status(self, run_id: str, status: str, time: int) -> None:
         """Mark the run as RUNNING, or as ended at `time`, unless it has ended later."""
-        run = self._run(run_id).info
+        run = self.run(run_id).info
         if run.status != "RUNNING" and time < (run.end_time or 0) <= now():
             return
         if status == "RUNNING":
-            self._client.update_run(run_id, status)
+            self.client.update_run(run_id, status)
         else:
-            self._client.set_terminated(run_id, status, time)
+            self.client.set_terminated(run_id, status, time)
 
     def mark_killed(self, run_id: str, time: int) -> None:
         """The writer died after `time`. Another may have gone on with the run, or ended it."""
-        run = self._run(run_id)
+        run = self.run(run_id)
         goes_on = _newest_point(run) > max(time + _OWN_WITHIN_MS, now() - _LIVE_WITHIN_MS)
         if not goes_on and (run.info.status == "RUNNING" or (run.info.end_time or 0) < time):
-            self._client.set_terminated(run_id, "KILLED", time)
+            self.client.set_terminated(run_id, "KILLED", time)
 
     def note_resume(self, run_id: str, source: dict[str, Any], step: int, visit: bool) -> None:
         """Tag the run with where it resumed, or with the run that it branched from."""
-        run = self._run(run_id)
+        run = self.run(run_id)
         if source["key"] in run.data.tags.get(tags.JOURNALS, ""):
             if not visit:
                 self._extend_tag(run, tags.RESUMED_AT, str(step))
             return
-        experiment = self._client.get_experiment_by_name(source["experiment"])
+        experiment = self.client.get_experiment_by_name(source["experiment"])
         parent = self._find(
             {**source, "run_id": None}, experiment.experiment_id if experiment else None
         )
         link = parent.info.run_id if parent else source["run_id"] or source["key"]
         self.set_tags(run_id, [(tags.BRANCHED_FROM, link), (tags.BRANCHED_AT, str(step))])
 
-    def join_parent(self, run_id: str, key: str, name: str, time: int) -> None:
-        """Nest the run under the parent with this key, which the first child creates."""
-        experiment = self._run(run_id).info.experiment_id
-        parents = self._tagged(experiment, tags.GROUP, key, ViewType.ACTIVE_ONLY)
-        parent = (
-            parents[-1]
-            if parents
-            else self._client.create_run(experiment, time, {tags.GROUP: key}, storable(name))
-        )
-        self._client.set_terminated(parent.info.run_id, "FINISHED", time)
-        self.set_tags(run_id, [("mlflow.parentRunId", parent.info.run_id)])
-
     def _find(self, identity: dict[str, Any], experiment: str | None) -> Run | None:
         if identity["run_id"]:
-            return self._run(identity["run_id"])
+            return self.run(identity["run_id"])
         if experiment is None or not identity["key"].isalnum():
             return None
-        runs = self._tagged(experiment, tags.JOURNALS, identity["key"], ViewType.ALL)
+        runs = self.tagged(experiment, tags.JOURNALS, identity["key"], ViewType.ALL)
         return runs[-1] if runs else None
 
-    def _tagged(self, experiment: str, tag: str, word: str, view: Any) -> list[Run]:
+    def tagged(self, experiment: str, tag: str, word: str, view: Any) -> list[Run]:
         """The runs with a word in a tag, newest first. GitLab answers any search with all runs."""
         query = f"tags.`{tag}` LIKE '%{word}%'"
         found: list[Run] = []
         tokens: list[str | None] = [None]
         while len({*tokens}) == len(tokens):  # The last page's token is None again.
-            page = self._client.search_runs([experiment], query, view, page_token=tokens[-1])
+            page = self.client.search_runs([experiment], query, view, page_token=tokens[-1])
             found += [run for run in page if word in run.data.tags.get(tag, "").split()]
             tokens.append(page.token or None)
         return found
 
-    def _run(self, run_id: str) -> Run:
-        run = self._client.get_run(run_id)
+    def run(self, run_id: str) -> Run:
+        """The run, which must be there."""
+        run = self.client.get_run(run_id)
         if run.info.run_id != run_id:
             raise ConnectionError("Its reply is not the run that was asked for.")
         return run
@@ -229,7 +215,7 @@ class Store:
         errors = []
         for _ in range(4):
             try:
-                points = self._client.get_metric_history(run_id, mlflow_key(key))
+                points = self.client.get_metric_history(run_id, mlflow_key(key))
                 return (_comparable(key, each.value, each.timestamp, each.step) for each in points)
             except MlflowException as error:
                 errors.append(Failure.of(error, self.uri))
@@ -241,12 +227,12 @@ class Store:
         name, location = header["experiment"], header["artifact_location"]
         if self._database and not location:  # MLflow's default depends on the working directory
             location = (self._database.parent / "mlartifacts" / folder_name(name)).as_uri()
-        experiment = self._client.get_experiment_by_name(name)
+        experiment = self.client.get_experiment_by_name(name)
         if experiment is None:
             try:
-                return self._client.create_experiment(name, location)
+                return self.client.create_experiment(name, location)
             except MlflowException:  # perhaps another job was quicker
-                if (experiment := self._client.get_experiment_by_name(name)) is None:
+                if (experiment := self.client.get_experiment_by_name(name)) is None:
                     raise
         if experiment.lifecycle_stage == "deleted":
             raise Refusal(

@@ -1,4 +1,8 @@
-"""Artifacts go up on threads of their own, so that no file holds up the points or another file."""
+"""Artifacts go up on threads of their own, so that no file holds up the points or another file.
+
+Two other slow jobs go the same way, under absolute paths, which no artifact has: logging a model,
+and bringing the run's parent up to date.
+"""
 
 import hashlib
 import posixpath
@@ -12,12 +16,15 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lightmeter.loggers.mlflow import wire
+from lightmeter.loggers.mlflow import models, wire
 from lightmeter.loggers.mlflow.failures import Failure, Schedule
 from lightmeter.loggers.mlflow.journal import Journal
 from lightmeter.loggers.mlflow.receipt import Receipt
+from lightmeter.loggers.mlflow.records import MODELS
 from lightmeter.loggers.mlflow.store import Store
+from lightmeter.loggers.mlflow.sweeps import parent
 
+PARENT = "/parent run"
 _AT_ONCE, _AT_MOST = 4, 32
 _SLOW = 2.0  # seconds, after which an upload makes room for another
 _TRANSFERS_WORTH_WAITING_FOR = 3  # of one file
@@ -60,7 +67,10 @@ class Uploads:
         quick = sum(now < upload.started_at + _SLOW for upload in self._running.values())
         room = min(_AT_ONCE - quick, _AT_MOST - len(self._running))
         for path, copy in sorted(receipt.uploads.items(), key=lambda p: schedule[p[1]].failures):
-            if room > 0 and schedule[copy].due <= now and path not in self._running:
+            model, is_scores, _ = path.partition("+")
+            if is_scores and path.startswith(MODELS) and model in receipt.uploads:
+                schedule[copy] = schedule[receipt.uploads[model]]  # They share its fate.
+            elif room > 0 and schedule[copy].due <= now and path not in self._running:
                 self._running[path] = _Upload(self, store, str(receipt.run_id), path, copy)
                 room -= 1
         return arrived
@@ -88,17 +98,27 @@ class _Upload:
         digest = hashlib.sha256(self._path.encode(errors="surrogatepass")).hexdigest()[:16]
         try:
             with FileLock(files / f"{digest}.lock"):  # Another sender may have an earlier copy.
-                if file.exists():  # Otherwise the journal's own store has it.
-                    size = file.stat().st_size
-                    wire.this_thread.patience = size / _FORWARDED_PER_SECOND
-                    is_worth_it = self._owner.moved[self.copy] < _TRANSFERS_WORTH_WAITING_FOR * size
-                    if is_worth_it and size > _LEAST_PROGRESS:
-                        threading.Thread(target=self._watch, args=[size], daemon=True).start()
-                    self._store.upload(self._run_id, file, folder)
+                if self._path == PARENT:
+                    parent.update(self._store, self._run_id)
+                elif file.exists():  # Otherwise the journal's own store has it.
+                    self._send(file, folder)
         except Exception as error:
             self.failure = Failure.of(error, self._store.uri)
         self._ended.set()
         self._owner.wake()
+
+    def _send(self, file: Path, folder: str) -> None:
+        size = sum(each.stat().st_size for each in (file, *file.rglob("*")) if each.is_file())
+        wire.this_thread.patience = size / _FORWARDED_PER_SECOND
+        is_worth_it = self._owner.moved[self.copy] < _TRANSFERS_WORTH_WAITING_FOR * size
+        if is_worth_it and size > _LEAST_PROGRESS:
+            threading.Thread(target=self._watch, args=[size], daemon=True).start()
+        if folder != MODELS:
+            self._store.upload(self._run_id, file, folder)
+            return
+        if not self._owner.moved[self.copy]:  # Its bytes cannot be watched on a file system.
+            self._owner.report(busy_for=size / _FORWARDED_PER_SECOND)
+        models.publish(self._store, self._run_id, file)
 
     def _watch(self, size: int) -> None:
         """Report as long as the file's bytes really move."""

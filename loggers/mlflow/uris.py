@@ -9,6 +9,7 @@ from lightmeter.loggers.secrets import is_secret
 
 _SQLITE = "sqlite:///"
 _USER = re.compile(r"(?<=://)([^/:@]*)(?::(?!\d+/)(.*))?@")
+_in_full: dict[str, str] = {}  # the URIs that this process has met, by their harmless form
 
 
 def resolve(uri: str | None, start_dir: Path, store_dir: str | Path = ".") -> str:
@@ -27,7 +28,9 @@ def resolve(uri: str | None, start_dir: Path, store_dir: str | Path = ".") -> st
     if re.fullmatch(r"[\w.-]+:\d+/?", uri):
         raise ValueError(f"The tracking URI {uri!r} has no scheme. Did you mean 'http://{uri}'?")
     if ":" in uri or uri.startswith("databricks"):
-        return uri.rstrip("/") if uri.startswith("http") else uri
+        uri = uri.rstrip("/") if uri.startswith("http") else uri
+        _in_full[without_secrets(uri)] = uri
+        return uri
     return (start_dir / uri).resolve().as_uri()
 
 
@@ -64,6 +67,12 @@ def without_secrets(uri: str) -> str:
     address, _, query = bare.partition("?")
     options = [pair for pair in query.split("&") if not is_secret(*pair.partition("=")[::2])]
     return f"{address}?{'&'.join(options)}".removesuffix("?")
+
+
+def with_credentials(store: str) -> str:
+    """Journals hold no credentials; this process or its environment may, for the same store."""
+    configured = os.environ.get("MLFLOW_TRACKING_URI", "").rstrip("/")
+    return configured if without_secrets(configured) == store else _in_full.get(store, store)
 
 
 def absolute(location: str) -> str:

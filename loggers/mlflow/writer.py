@@ -71,12 +71,11 @@ class JournalWriter(ResumableLogger):
         if self._synchronous:
             self._flush()
 
-    def _add_artifact(self, content: Content, target: PurePosixPath) -> None:
+    def _add_artifact(self, content: Content, target: PurePosixPath, root: str = "") -> None:
         with self._guard():
             journal = Journal(self.journal_dir) if self._file else None
-            self._record(
-                "artifact", copy=self._outbox.add(content, target, journal), path=str(target)
-            )
+            copy = self._outbox.add(content, target, journal)
+            self._record("artifact", copy=copy, path=str(root / target))
 
     def _ids(self) -> Sequence[str | None]:
         """Those of the run and its experiment, once the store has been asked for them."""
@@ -186,7 +185,7 @@ class JournalWriter(ResumableLogger):
     def _claim_journal(self) -> Journal:
         journal = self._folder if isinstance(self._folder, Journal) else Journal(self.journal_dir)
         if not journal.claim():  # a copy of this logger is at work, and one journal has one writer
-            self._run = self._new_identity(self._run["run_id"], reuse_journal=False)
+            self._run = self._run | self._new_identity(self._run["run_id"], reuse_journal=False)
             journal = Journal(self.journal_dir)
             journal.claim()
         self._folder = journal
@@ -199,7 +198,7 @@ class JournalWriter(ResumableLogger):
         return self._run | {
             "time": records.now(),
             "user": user,
-            "run_name": self._run_name,
+            "run_name": self._run_name or self._run.get("name"),
             "artifact_location": self._artifact_location,
             "visit": self._visiting,
             "continues": self._continues and asdict(self._continues),

@@ -6,11 +6,12 @@ import socket
 import time
 import uuid
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pytorch_lightning
 from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.loggers.logger import rank_zero_experiment
@@ -20,7 +21,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from torch.utils.tensorboard import SummaryWriter, summary
 
 from lightmeter.loggers.files import LocalLog, RemoteLog
+from lightmeter.loggers.hydra_config import with_job_values
+from lightmeter.loggers.images import as_picture
 from lightmeter.loggers.inputs import flatten, numbers_in, reject_unknown_options, storable
+from lightmeter.loggers.names import as_folder
 from lightmeter.loggers.plain import plain
 from lightmeter.loggers.redaction import redact_keeping_types, redact_text
 from lightmeter.loggers.resumable import Identity, Origin, ResumableLogger, is_rank_zero
@@ -33,7 +37,7 @@ _EVALUATED = ".evaluated-at-"
 
 
 class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
-    """Logs to `save_dir/name/version_N`, handing every point to the operating system at once.
+    """Logs to `save_dir/name/version`, handing every point to the operating system at once.
 
     Takes the arguments of Lightning's class, and `resume`: whether a checkpoint's run is
     continued. `default_hp_metric` is off, since the HParams tab lists the real metrics.
@@ -86,6 +90,21 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         return version
 
     @property
+    def run_name(self) -> str | None:
+        """The run's name, if `RunRecorder` gave it one, or its `version` is a text."""
+        return super().run_name or (self._version if isinstance(self._version, str) else None)
+
+    @property
+    def takes_a_name(self) -> bool:
+        """Whether the run's folder may still change."""
+        return super().takes_a_name and not self._begun and self._version is None
+
+    def rename(self, name: str | None) -> None:
+        """Take a name whose folder is reserved, in place of a number."""
+        super().rename(name)
+        self._run["version"] = name
+
+    @property
     def log_dir(self) -> str:
         """The run's folder. It is made, since callbacks write into it before the first point."""
         folder = super().log_dir
@@ -113,6 +132,8 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         if not is_rank_zero():
             return
         step = int(step or 0)
+        if self._hparams_unwritten and self._file:
+            self._write_hparams()
         if self._visiting:  # TensorBoard cuts a curve off where a point goes back in time
             metrics = {key: value for key, value in metrics.items() if key != "epoch"}
         try:
@@ -137,24 +158,26 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
         `metrics` are logged, and become the tab's only columns; without them it offers all.
         """
-        self.hparams.update(
-            redact_keeping_types(vars(params) if isinstance(params, Namespace) else params or {})
-        )
+        params = vars(params) if isinstance(params, Namespace) else params or {}
+        self.hparams.update(redact_keeping_types(with_job_values(params)))
         if metrics is None:
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
             metrics = {"hp_metric": metrics}
-        self.declare_metrics(metrics)
-        # TensorBoard reads a run's first hyperparameters only, so early calls are merged.
+        self._hparam_metrics.update({self._key_prefix + key: 0 for key in metrics})
+        # TensorBoard reads a run's first hyperparameters only, so all before a stage's first
+        # point are merged.
         self._hparams_unwritten = True
         values = events.scalars(self._key_prefix, numbers_in(metrics), int(step or 0))
         self._write(values if metrics else b"", opens=False)
-        if self._file:
+        if self._file and not self._in_stage:
             self._write_hparams()
 
-    def declare_metrics(self, keys: Iterable[str]) -> None:
-        """Name the HParams tab's metric columns, for the next `log_hyperparams`."""
-        self._hparam_metrics.update({self._key_prefix + key: 0 for key in keys})
+    @rank_zero_only
+    def log_image(self, key: str, image: Any, step: int | None = None) -> None:
+        """Show a tensor, an array, a figure or a PIL image in the Images tab, by step."""
+        pixels, tag = np.asarray(as_picture(image)), storable(f"{self._key_prefix}{key}")
+        self.experiment.add_image(tag, pixels, int(step or 0), dataformats="HWC")
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_experiment": None}
@@ -172,13 +195,12 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         # Storage that cannot be listed may hold any number.
         return self._get_next_version() if self._local else f"version_{self._run['key'][:8]}"
 
-    def _path_of(self, version: int) -> Path:
-        return Path(self.root_dir, f"version_{version}")
+    def _path_of(self, version: int | str) -> Path:
+        return Path(self.root_dir, _folder_name(version))
 
     def _marks_of(self, version: int | str) -> str:
         """How the files start that say at which steps a run was evaluated."""
-        folder = version if isinstance(version, str) else f"version_{version}"
-        return os.path.join(self.root_dir, folder, self.sub_dir or "", _EVALUATED)
+        return os.path.join(self.root_dir, _folder_name(version), self.sub_dir or "", _EVALUATED)
 
     def _on_evaluating(self, step: int) -> None:
         if self._file:
@@ -211,7 +233,10 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         return RunFolder(path) if (path / f".run-{run['key']}").exists() else None
 
     def _could_write(self, run: Identity) -> bool:
-        return run["root"] == self._run["root"] and isinstance(run["version"], int)
+        is_ours = isinstance(run["version"], int) or run["version"] == as_folder(
+            str(run.get("name"))
+        )
+        return run["root"] == self._run["root"] and is_ours
 
     def _take_over(self, origin: Origin) -> bool:
         if (
@@ -228,16 +253,18 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
             return at_end and super()._take_over(origin)
         return super()._take_over(origin)
 
-    def _move_to(self, run: Identity) -> None:
-        if self._local and not self._begun and self._run["version"] is not None:
-            with suppress(OSError):  # give back the number that was reserved, if still unused
-                if self.sub_dir:
+    def _give_back(self) -> None:
+        if self._local and self._run["version"] is not None:
+            with suppress(OSError):
+                if self.sub_dir and (self._path_of(self._run["version"]) / self.sub_dir).exists():
                     (self._path_of(self._run["version"]) / self.sub_dir).rmdir()
                 self._path_of(self._run["version"]).rmdir()
+
+    def _move_to(self, run: Identity) -> None:
         self._run = run
 
     def _another_run(self) -> Identity:
-        return self._run | {"version": None, "key": uuid.uuid4().hex}
+        return self._run | {"version": None, "name": None, "key": uuid.uuid4().hex}
 
     def _renew(self, wanted: Origin | None) -> None:
         if self._begun:
@@ -269,7 +296,11 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
 
     def _open(self, running: bool) -> None:
         super()._open(running)
-        if self._file and self._hparams_unwritten:
+        if self._file and self._hparams_unwritten and not self._in_stage:
+            self._write_hparams()
+
+    def _on_closing(self, ending: str | None) -> None:
+        if self._hparams_unwritten:
             self._write_hparams()
 
     def _write_hparams(self) -> None:
@@ -293,6 +324,10 @@ class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
         if self._experiment is not None:
             with self._guard():
                 self._experiment.close()
+
+
+def _folder_name(version: int | str) -> str:
+    return version if isinstance(version, str) else f"version_{version}"
 
 
 # For code that imports that package, and asks `isinstance`.

@@ -1,5 +1,6 @@
 defaults:
   - _self_
+  - callbacks/lightmeter/_sweeps@hydra.callbacks
   - callbacks: null
   - logger: lightmeter/both
   - experiment: null
@@ -42,7 +43,7 @@ hydra:
       experiment=            digits, multitask, screening, segmentation, vae, language
       callbacks=lightmeter/  binary, multiclass, multilabel, regression, multitask, spectral, cost,
                              segmentation, binary_segmentation, retrieval, multihead, loss;
-                             in a list with one of those: best, threshold, report, recorder
+                             in a list with one of those: best, threshold, report, recorder, model
       logger=lightmeter/     mlflow, tensorboard, both; '~logger' for none
 
       Override any key below, or add one with +key=value. --hydra-help lists Hydra's own flags.

@@ -1,0 +1,139 @@
+"""Two runs, metric by metric. Their replicates drew the same rows, so shared luck cancels."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from lightmeter.comparison.runs import Runs, narrowed
+from lightmeter.loggers.headlines import is_headline, is_of_the_test
+from lightmeter.loggers.replicates import Resampled
+
+_ROUNDING = 1e-6  # The same weights may differ by so much on another device or batch size.
+
+
+class Difference(NamedTuple):
+    """B less A. Unless the runs can be paired, there is no interval and no verdict on B."""
+
+    a: float
+    b: float
+    difference: float
+    low: float | None = None
+    high: float | None = None
+    verdict: Literal["better", "worse", "unclear"] | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. `notes` say why any metric has no verdict."""
+
+    a: str
+    b: str
+    level: float | None
+    metrics: dict[str, Difference]
+    params: dict[str, tuple[str | None, str | None]]  # those that differ
+    notes: list[str]
+
+
+def compare(
+    a: str,
+    b: str,
+    metrics: str | Iterable[str] | None = None,
+    *,
+    tracking_uri: str | None = None,
+    experiment: str | None = None,
+) -> Comparison:
+    """Say for each test metric whether run `b` is clearly better or worse than run `a`.
+
+    Args:
+        a: A run's id or name.
+        b: Likewise.
+        metrics: Keys, their last parts or patterns. By default, all of the test's.
+        tracking_uri: By default `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder.
+        experiment: Where to look for the names. By default, in every experiment.
+    """
+    with Runs.at(tracking_uri, experiment) as store:
+        runs = store.find(str(a)), store.find(str(b))
+        keys = narrowed(_shared_keys(*runs), metrics)
+        first, second = (_of_latest_test(run, store.replicates(run)) for run in runs)
+    paired = [key for key in keys if key in first and key in second]
+    level = max((each[key].level for key in paired for each in (first, second)), default=None)
+    found, unjudged = {}, defaultdict(list)
+    for key in keys:
+        x, y = (run.data.metrics[key] for run in runs)
+        found[key] = Difference(x, y, y - x)
+        if level and key in paired and first[key].rows == second[key].rows:
+            found[key] = difference(first[key], second[key], level)
+        if found[key].verdict is None:
+            unjudged[_why_not(key, first, second)].append(key)
+    notes = [
+        f"{'There is no verdict' if own == keys else 'No verdict on ' + ', '.join(own)}: {reason}"
+        for reason, own in unjudged.items()
+    ]
+    x, y = (run.data.params for run in runs)
+    params = {key: (x.get(key), y.get(key)) for key in sorted(x | y) if x.get(key) != y.get(key)}
+    return Comparison(runs[0].info.run_name, runs[1].info.run_name, level, found, params, notes)
+
+
+def difference(a: Resampled, b: Resampled, level: float) -> Difference:
+    """The percentile interval of the paired replicates' differences, and what it says of `b`."""
+    gains = np.array([y - x for x, y in zip(a.replicates, b.replicates, strict=False)])
+    gains, plain = gains[~np.isnan(gains)], Difference(a.value, b.value, b.value - a.value)
+    if not len(gains) or math.isnan(plain.difference):
+        return plain
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    low, high = map(float, np.quantile(gains, tails, method="nearest"))
+    if a.mode is None or a.mode != b.mode:
+        return plain._replace(low=low, high=high)
+    margin = _ROUNDING * min(abs(a.value), abs(b.value))
+    if low <= margin and high >= -margin:
+        return plain._replace(low=low, high=high, verdict="unclear")
+    is_better = (low > 0) == (a.mode == "max")
+    return plain._replace(low=low, high=high, verdict="better" if is_better else "worse")
+
+
+def _shared_keys(*runs: Any) -> list[str]:
+    first, second = (
+        {key for key in run.data.metrics if is_of_the_test(key) and is_headline(key)}
+        for run in runs
+    )
+    for run, own in zip(runs, (first, second), strict=True):
+        if not own:
+            raise ValueError(
+                f"The run {run.info.run_name!r} has no test values. Test it first, or send what "
+                "is left of it with `lightmeter sync`."
+            )
+    if not first & second:
+        raise ValueError(f"The tests have no key in common: {sorted(first)} and {sorted(second)}.")
+    return sorted(first & second)
+
+
+def _of_latest_test(run: Any, stored: Iterable[tuple[str, Resampled]]) -> dict[str, Resampled]:
+    """A run may have been tested several times. Its values show which replicates are theirs."""
+    shown = run.data.metrics
+    return {
+        key: each
+        for key, each in stored
+        if key in shown and np.isclose(each.value, shown[key], 2e-7, 0, equal_nan=True)
+    }
+
+
+def _why_not(key: str, first: dict[str, Resampled], second: dict[str, Resampled]) -> str:
+    if lacking := [name for name, own in (("A", first), ("B", second)) if not own]:
+        were = "were" if lacking[1:] else "was"
+        return (
+            f"{' and '.join(lacking)} {were} tested without intervals. Test again with the "
+            "monitor's intervals=0.95, and lightmeter's MLflowLogger."
+        )
+    if key not in first or key not in second:
+        return "only a monitor's built-in metrics have intervals."
+    if first[key].rows != second[key].rows:
+        return (
+            "the runs were tested on different rows, since their ids, targets or weights differ. "
+            "If only the order differs, have test_step return each row's `ids`."
+        )
+    is_defined = not math.isnan(first[key].value - second[key].value)
+    return "neither way is known to be better." if is_defined else "a value is undefined."

@@ -1,0 +1,1 @@
+"""A parent run, and what it says of its children."""
