@@ -51,7 +51,11 @@ def test_kernels_and_engine_import_nothing_above_them():
 
 
 def test_no_imports_form_a_cycle():
-    trees = dict(modules_in("metrics", "callbacks", "loggers", "examples", "src/lightmeter/app"))
+    trees = dict(
+        modules_in(
+            "metrics", "comparison", "callbacks", "loggers", "examples", "src/lightmeter/app"
+        )
+    )
     graph = {
         module: {name if name in trees else name.rpartition(".")[0] for name in imports_in(tree)}
         for module, tree in trees.items()
@@ -78,6 +82,7 @@ def test_only_one_module_of_the_callbacks_touches_lightnings_internals():
     [
         ("metrics", {"metrics"}),
         ("loggers", {"loggers"}),
+        ("comparison", {"comparison", "loggers"}),
         ("callbacks", {"callbacks", "metrics", "loggers"}),
     ],
 )
@@ -87,7 +92,8 @@ def test_imports_run_one_way(folder, allowed):
 
 
 @pytest.mark.parametrize(
-    "package", ["metrics", "metrics.cost", "metrics.statistics", "callbacks", "loggers"]
+    "package",
+    ["metrics", "metrics.cost", "metrics.statistics", "callbacks", "loggers", "comparison"],
 )
 def test_every_public_name_has_a_docstring(package):
     module, bare = importlib.import_module(f"lightmeter.{package}"), []

@@ -8,7 +8,6 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
-import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
@@ -16,8 +15,7 @@ from tests import commands
 from tests.commands import ROOT
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs_from_an_installation(source):
+def test_the_demo_runs_from_a_wheel_and_git_installs_the_same():
     tracked = subprocess.check_output(
         ["git", "-C", ROOT, "ls-files", "-coz", "--exclude-standard"], text=True
     )
@@ -25,19 +23,16 @@ def test_the_demo_runs_from_an_installation(source):
         Path("copy", name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, Path("copy", name), follow_symlinks=False)
     pip, options = [sys.executable, "-m", "pip", "-q"], ["--no-deps", "--no-build-isolation"]
-    if source == "wheel":
-        commands.run(*pip, "wheel", *options, "./copy")
-        (address,) = Path().glob("*.whl")
-        tops = {
-            name.partition("/")[0].partition("-")[0] for name in zipfile.ZipFile(address).namelist()
-        }
-        assert tops == {"lightmeter", "hydra_plugins"}
-    else:
-        git = ["git", "-C", "copy", "-c", "user.name=a", "-c", "user.email=a@example.org"]
-        for arguments in (["init"], ["add", "."], ["commit", "-m", "copy"]):
-            commands.run(*git, *arguments)
-        address = f"git+{Path('copy').resolve().as_uri()}"
-    commands.run(*pip, "install", *options, "--target", "site", address)
+    git = ["git", "-C", "copy", "-c", "user.name=a", "-c", "user.email=a@example.org"]
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "copy"]):
+        commands.run(*git, *arguments)
+    commands.run(*pip, "wheel", *options, "./copy")
+    commands.run(*pip, "wheel", *options, "-w", "git", f"git+{Path('copy').resolve().as_uri()}")
+    (wheel,), (from_git,) = Path().glob("*.whl"), Path("git").glob("*.whl")
+    names = zipfile.ZipFile(wheel).namelist()
+    assert names == zipfile.ZipFile(from_git).namelist()
+    assert {re.split("[/-]", name)[0] for name in names} == {"lightmeter", "hydra_plugins"}
+    commands.run(*pip, "install", *options, "--target", "site", wheel)
     shutil.rmtree("copy")
 
     # -S: without the .pth file that leads to the checkout.

@@ -19,7 +19,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
 from lightmeter.callbacks.recorder.hydra_job import is_in_sweep
-from lightmeter.configs.sweeps import Launch
+from lightmeter.loggers.mlflow.sweeps.launch import Launch
 from lightmeter.loggers.mlflow.sweeps.ranking import is_repeat
 
 _LONGEST_VALUE = 100
@@ -61,8 +61,8 @@ def current_sweep(parent: str | None, overrides: Sequence[str]) -> Sweep | None:
 def _unannounced(hydra: Any) -> Launch:
     """Without the recorder's preset. Only the basic sweeper writes down what was typed."""
     saved = Path(hydra.runtime.cwd, hydra.sweep.dir, "multirun.yaml")
-    is_here = "BasicLauncher" in hydra.launcher._target_
-    if "BasicSweeper" in hydra.sweeper._target_ and saved.exists():
+    is_here = "BasicLauncher" in hydra.launcher["_target_"]
+    if "BasicSweeper" in hydra.sweeper["_target_"] and saved.exists():
         typed: Any = OmegaConf.to_container(OmegaConf.load(saved).hydra.overrides.task)
         launch = Launch.of(f"{saved} {saved.stat().st_mtime_ns}", hydra.sweeper, typed)
     else:

@@ -3,9 +3,11 @@
 import json
 import math
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
+import mlflow
 import yaml
 from mlflow.entities import LoggedModel, LoggedModelOutput, Metric, Run
 from mlflow.exceptions import MlflowException
@@ -16,6 +18,7 @@ from lightmeter.loggers.mlflow.records import MANIFEST
 from lightmeter.loggers.mlflow.store import Store
 
 NAME = "best"
+_registering = threading.Lock()
 
 
 def publish(store: Store, run_id: str, folder: Path) -> None:
@@ -34,7 +37,9 @@ def publish(store: Store, run_id: str, folder: Path) -> None:
     if model:
         _link(store, run, model, manifest)
     if model and manifest["register"]:
-        _register(store, model, manifest["register"])
+        with _registering:
+            mlflow.set_tracking_uri(store.uri)  # An SQL registry looks the model up in that store.
+            _register(store, model, manifest["register"])
 
 
 def _find(store: Store, run: Run, step: str) -> LoggedModel | None:

@@ -1,7 +1,7 @@
 import pytest
 from hydra import compose, initialize_config_module
 
-from tests.loggers.conftest import client, store  # noqa: F401
+from tests.loggers.conftest import client, experiment, store  # noqa: F401
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ def test_the_vae_example_logs_its_terms(config, capsys):
 def test_the_segmentation_example_beats_its_guess_and_is_watched(config, capsys):
     assert train(config("experiment=segmentation", "trainer.max_epochs=2", *QUIET)) > 0.3
     assert "Scored row by row" in capsys.readouterr().out
-    page = Path("logs/tensorboard/segmentation/version_0/report.html").read_text("utf-8")
+    page = next(Path("logs/tensorboard/segmentation").glob("*/report.html")).read_text("utf-8")
     assert page.count("rows with the largest error") == 2
     assert "<b>Gradient norm</b><svg" in page
 

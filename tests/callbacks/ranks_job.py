@@ -26,7 +26,13 @@ from lightmeter.callbacks import (
     MetricReport,
     ThresholdTuner,
 )
-from lightmeter.metrics import CategoricalAccuracy, CategoricalF1, Running
+from lightmeter.metrics import (
+    Bootstrap,
+    CategoricalAccuracy,
+    CategoricalDice,
+    CategoricalF1,
+    Running,
+)
 from tests.callbacks.health import ranks as health
 from tests.callbacks.report.support import Given
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
@@ -44,7 +50,7 @@ def each_row_counts_once(make):
         run = make(monitor())
         assert run.validate(Echo(), loader(data, size), verbose=False) == [staged("val", data)]
     run = make(monitor(), max_epochs=2, num_sanity_val_steps=2, enable_progress_bar=True)
-    run.fit(Echo(), loader(TRAIN), loader(VAL, num_workers=1))
+    run.fit(Echo(), loader(TRAIN), loader(VAL, num_workers=1, multiprocessing_context="fork"))
     assert logged(run.logger, "train") == approx(truth(*TRAIN))
     assert run.logger.values("val/support") == [101, 101]
     return {key: float(value) for key, value in run.callback_metrics.items()}
@@ -128,6 +134,10 @@ def images_are_scored_once_each(make):
     data = DataLoader([{"preds": x, "targets": y} for x, y in zip(logits, labels, strict=True)], 4)
     (found,) = make(MetricMonitor("dice", intervals=0.9)).test(Given(), data, verbose=False)
     assert found["test/dice_ci_low"] < found["test/dice"] == approx(want)
+    (alone := Bootstrap(CategoricalDice())).update(logits, labels)  # So the replicates pair.
+    assert (found["test/dice_ci_low"], found["test/dice_ci_high"]) == approx(
+        alone.intervals(0.9)[()]
+    )
 
 
 def terms_that_only_some_ranks_have(make, rank, ranks):

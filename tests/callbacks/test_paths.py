@@ -164,7 +164,8 @@ def test_the_hook_is_in_no_copy_of_the_model(hook):
     def export(trainer, model, *_):
         torch.save(model.net, file := io.BytesIO())
         found.append((b"lightmeter" in file.getvalue(), copy.deepcopy(model.net)._forward_hooks))
-        assert torch.jit.script(model.net)(torch.ones(1)) == 1
+        if hasattr(torch.jit, "script"):  # There is no TorchScript on Python 3.15.
+            assert torch.jit.script(model.net)(torch.ones(1)) == 1
 
     found, exporter = [], Callback()
     setattr(exporter, hook, export)

@@ -159,7 +159,14 @@ def test_every_presets_name_is_a_kind():
         "multihead": {"heads": {"a": "mae"}},
     }
     presets = (ROOT / "configs/callbacks/lightmeter").glob("[a-z]*.yaml")
-    names = {path.stem for path in presets} - {"best", "threshold", "report", "recorder", "health"}
+    names = {path.stem for path in presets} - {
+        "best",
+        "threshold",
+        "report",
+        "recorder",
+        "health",
+        "model",
+    }
     found = {name: MetricMonitor(kind=name, **needs.get(name, {})).known.names for name in names}
     assert (found["loss"], found["multitask"]) == (["loss"], ["loss", "rmse", "mae", "r2"])
 

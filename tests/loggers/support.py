@@ -44,7 +44,8 @@ class Counter(LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def train_dataloader(self):
-        return DataLoader(range(5), num_workers=self.workers)
+        forking = "fork" if self.workers else None  # Such workers inherit the logger's files.
+        return DataLoader(range(5), num_workers=self.workers, multiprocessing_context=forking)
 
     def val_dataloader(self):
         return DataLoader(range(2))

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from lightmeter.loggers.mlflow.records import now
+from lightmeter.loggers.mlflow.sweeps.ranking import Trial
 from lightmeter.loggers.sync import sync
 from tests.loggers.proxy import Reply, free_port
 from tests.loggers.support import eventually, history, line, runs_in, senders_of
@@ -257,12 +258,12 @@ def test_store_that_ignores_filters_gets_runs_of_its_own(make_logger, proxy, ser
     proxy.edit = like_gitlab
     experiment_id = server.create_experiment(experiment)
     first = make_logger(tracking_uri=proxy.uri)
-    first.join_parent("sweep", "a sweep")
+    first.join_parent("sweep", "a sweep", 0, Trial())
     first.log_metrics({"value": 0}, 0)
     first.finalize("success")
     others = [server.create_run(experiment_id).info.run_id for _ in range(3)]
     second = make_logger(tracking_uri=proxy.uri)
-    second.join_parent("sweep", "a sweep")
+    second.join_parent("sweep", "a sweep", 0, Trial())
     second.log_metrics({"value": 1}, 1)
     second.finalize("success")
 

@@ -135,7 +135,9 @@ def test_dice_with_an_ignored_label_and_without_the_background(backend, shape, a
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("monai"), reason="It needs a newer torch.")
-def test_dice_and_psnr_are_monais_where_the_conventions_agree():
+def test_dice_and_psnr_are_monais_where_the_conventions_agree(monkeypatch):
+    for name in ("interface", "script"):  # MONAI needs them to load, and Python 3.15 has neither.
+        monkeypatch.setattr(torch.jit, name, lambda code: code, raising=False)
     from monai.metrics import DiceMetric, PSNRMetric
 
     logits, labels = (each[2:] for each in masks((8, 6, 6, 6)))

@@ -30,7 +30,10 @@ pytestmark = pytest.mark.filterwarnings("error::lightmeter.metrics.UnmatchedStat
 
 @functools.cache
 def stored(path):
-    return torch.load(io.BytesIO(lzma.decompress(path.read_bytes())), weights_only=True)
+    # The files have torch's older layout, which is smaller, and which `weights_only` now refuses.
+    states = torch.load(io.BytesIO(lzma.decompress(path.read_bytes())), weights_only=False)
+    torch.save(states, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def values(running):
