@@ -18,9 +18,10 @@ from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.loggers.headlines import is_threshold
 from lightmeter.metrics import Direction
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # The runs of version 1 have their best values at the steps of their epochs.
 
 
 class BestMetrics(Listener):
@@ -38,6 +39,8 @@ class BestMetrics(Listener):
         self._stage: str | None = None  # the one whose end brings a new value
         self._judged: tuple[int, int] | None = None  # when, so that several monitors count once
         self._is_improvement = self._has_validated = False
+        self._is_at_step_0 = True
+        self._written: dict[str, float] = {}  # what the loggers have, of this stage
         self._late: set[str] = set()  # the values that the module logs as a training epoch ends
 
     @property
@@ -87,9 +90,9 @@ class BestMetrics(Listener):
         """Find the direction. A new `fit` has no best, unless its checkpoint brings one."""
         self._stage = None
         self._direction = Direction(self.mode_among(callbacks_of(trainer)))
-        self._judged, self._has_validated = None, False
+        self._judged, self._has_validated, self._written = None, False, {}
         if stage == TrainerFn.FITTING and not trainer.global_step:
-            self.values, self.results = {}, []
+            self.values, self.results, self._is_at_step_0 = {}, [], True
         lightning.hand_back(trainer, self, "values")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,7 +103,7 @@ class BestMetrics(Listener):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Show a restored best to other callbacks."""
-        trainer.callback_metrics.update(publisher.as_tensors(self.values))
+        self._post(trainer)
 
     def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Judge a validation."""
@@ -161,26 +164,39 @@ class BestMetrics(Listener):
         self.values = values | {f"best/{key}": value for key, value in own.items()}
 
     def _publish(self, trainer: Trainer, stage: str | None) -> None:
-        """Log the training values, the others, or for None all.
+        """Log what has changed of the training values, the others, or for None all.
 
-        At every epoch: MLflow's run table shows the highest step, even one from before a resume.
+        All go at step 0, where each replaces the last. So no dashboard draws them as a curve, and
+        MLflow's run table has the latest, also of a killed or resumed run.
         """
         specs = [monitor.specs["train"] for monitor in monitors_in(callbacks_of(trainer))]
         starts = tuple(f"best/{move}{s.prefix}train/" for s in specs for move in ("", MOVED))
+        crowding = {
+            f"best/{move}{spec.stem}{'/'.join(member.name)}"
+            for spec in specs
+            for member in (() if spec.all_keys else spec.members)
+            for move in ("", MOVED)
+        } - {f"best/{self.monitor}", *self._late}
         values = {
             k: v
             for k, v in self.values.items()
             if not stage or (k.startswith(starts) or k in self._late) == (stage == "train")
+            if k not in crowding and repr(v) != repr(self._written.get(k))
         }
-        step = max(lightning.logger_step(trainer) - (stage != "val"), 0)
         publisher.write(
-            trainer, values, trainer.current_epoch if any(s.by_epoch for s in specs) else step
+            trainer, values, 0 if self._is_at_step_0 else lightning.logger_step(trainer)
         )
-        trainer.callback_metrics.update(publisher.as_tensors(self.values))
+        self._written |= values
+        self._post(trainer)
+
+    def _post(self, trainer: Trainer) -> None:
+        scores = {key: value for key, value in self.values.items() if not is_threshold(key)}
+        trainer.callback_metrics.update(publisher.as_tensors(scores))
 
     def state_dict(self) -> dict[str, Any]:
         """The best so far."""
-        return {"version": STATE_VERSION, "monitor": self.monitor, "values": dict(self.values)}
+        state = {"monitor": self.monitor, "values": dict(self.values)}
+        return {"version": STATE_VERSION, "is_at_step_0": self._is_at_step_0, **state}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint's best, if it was best by the same key."""
@@ -188,7 +204,7 @@ class BestMetrics(Listener):
         values = dict(state_dict["values"]) if state_dict["monitor"] == self.monitor else {}
         if any(values.get(k) != self.values.get(k) for k in ("best/epoch", f"best/{self.monitor}")):
             self.results = []
-        self.values = values
+        self.values, self._is_at_step_0 = values, state_dict.get("is_at_step_0", False)
 
 
 def _results(trainer: Trainer, *stages: str) -> Iterator[tuple[Publisher, Results]]:
@@ -204,6 +220,7 @@ def _values(trainer: Trainer, stage: str) -> dict[str, float]:
     for poster, each in _results(trainer, stage):
         found |= {k: v for k, v in each.headlines.items() if k.endswith("/loss")}
         found |= poster.ours(trainer, each.headlines) | each.modules_own
+        found |= {key: value for key, value in each.breakdowns.items() if is_threshold(key)}
     return {f"best/{key}": value for key, value in found.items()}
 
 

@@ -17,11 +17,12 @@ from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics.binary import DecisionMetric
 from lightmeter.metrics.snapshot import Member, Name
-from lightmeter.metrics.statistics import Statistic
+from lightmeter.metrics.statistics import BinaryCounts, Census, Statistic
 from lightmeter.metrics.statistics.counts import ExactThreshold
-from lightmeter.metrics.tuning import Objective
+from lightmeter.metrics.statistics.counts import thresholds as thresholds_of
+from lightmeter.metrics.tuning import Objective, Tuning
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # Version 1 lacks the numbers of rows.
 
 
 class ThresholdTuner(Listener):
@@ -38,6 +39,8 @@ class ThresholdTuner(Listener):
         dataloader: The name or index of the validation loader to tune on, if there are several.
     """
 
+    adds_to_results = True
+
     def __init__(
         self,
         objective: str = "f_beta",
@@ -52,6 +55,7 @@ class ThresholdTuner(Listener):
         # By the monitor's prefix and the head's name: the probability above which a row is
         # positive, for each task. Empty once training has moved on from the validated weights.
         self.thresholds: dict[str, list[float]] = {}
+        self._rows: dict[str, float] = {}  # that each was tuned on
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Check that there is something to tune. A new `fit` starts without thresholds."""
@@ -64,7 +68,7 @@ class ThresholdTuner(Listener):
             raise ValueError(f"ThresholdTuner needs {wanted} in {where}. Add one.")
         if stage == TrainerFn.FITTING and not trainer.global_step:
             self.thresholds = {}
-        hand_back(trainer, self, "thresholds")
+        hand_back(trainer, self, "thresholds", "_rows")
 
     def _templates(self, spec: Spec) -> dict[Name, Any]:
         """For each head to tune, the metric that says how its scores are read."""
@@ -76,9 +80,17 @@ class ThresholdTuner(Listener):
         }
 
     def extra_statistics(self, spec: Spec) -> Iterator[tuple[Name, Statistic]]:
-        """In validation, keep the scores."""
-        for head, template in self._templates(spec).items() if spec.stage == "val" else ():
-            yield head, self.objective.statistic(template)
+        """In validation, keep the scores. In the test, count the outcomes at the thresholds."""
+        for head, template in self._templates(spec).items():
+            if spec.stage == "val":
+                yield head, self.objective.statistic(template)
+            elif counts := self._counts(spec, head, template):
+                yield head, counts
+
+    def _counts(self, spec: Spec, head: Name, template: Any) -> BinaryCounts | None:
+        if spec.stage != "test" or not (cuts := self.thresholds.get(spec.prefix + "/".join(head))):
+            return None
+        return BinaryCounts(template.reader, thresholds_of(cuts), template.from_logits)
 
     def extra_members(self, spec: Spec) -> Iterator[Member]:
         """In the test, add the metrics at the tuned threshold."""
@@ -113,11 +125,17 @@ class ThresholdTuner(Listener):
             if results[0].stage == "val":
                 shown = [self._chosen(results)]
                 self.thresholds[name] = self._tune(shown[0], head, template)
+                census = shown[0].snapshot.summary(head, Census(template.reader))
+                self._rows[name] = float(census["support"].mean()) if census else 0.0
             for each in shown if name in self.thresholds else ():
                 key, cuts = each.stem + "/".join([*head, "tuned/threshold"]), self.thresholds[name]
                 keys = [f"{key}_by_task/{task}" for task in template.task_names]
                 each.breakdowns.update(
                     zip(keys if cuts[1:] else [key], map(float, cuts), strict=True)
+                )
+                rows, counts = self._rows.get(name), self._counts(spec, head, template)
+                each.tunings[head] = Tuning(
+                    cuts, template.from_logits, self.objective, rows, counts
                 )
 
     def _tune(self, results: Results, head: Name, template: Any) -> list[float]:
@@ -144,7 +162,7 @@ class ThresholdTuner(Listener):
             name: [[float(each), getattr(each, "score", None)] for each in thresholds]
             for name, thresholds in self.thresholds.items()
         }
-        return {"version": STATE_VERSION, "thresholds": stored}
+        return {"version": STATE_VERSION, "thresholds": stored, "rows": dict(self._rows)}
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -155,6 +173,7 @@ class ThresholdTuner(Listener):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take the checkpoint's thresholds."""
         self.check_version(state_dict, STATE_VERSION)
+        self._rows = dict(state_dict.get("rows", {}))
         self.thresholds = {
             name: [p if score is None else ExactThreshold(p, score) for p, score in pairs]
             for name, pairs in state_dict["thresholds"].items()

@@ -20,6 +20,11 @@ def is_headline(key: str) -> bool:
     return headline_of(key) == key and not _NO_SCORE.search(key)
 
 
+def is_threshold(key: str) -> bool:
+    """Whether the key is a tuned threshold's, or one task's."""
+    return headline_of(key).endswith("/tuned/threshold")
+
+
 def is_of_the_test(key: str) -> bool:
     """Such as `test/f1`, `ema/test/f1`, or a module's own `test_f1`."""
     return bool(_OF_THE_TEST.match(key))

@@ -80,7 +80,8 @@ class BinaryMetric(CellMetric):
 
     def _guesses(self, negatives: Array, positives: Array) -> list[Array]:
         """Always no, always yes, and always the share of positives."""
-        score = self._scorer(np.arange(2)[:, None], np.stack([negatives, positives]), {})
+        own = {"threshold": 0.5} if hasattr(self, "threshold") else {}  # which parts no from yes
+        score = self._scorer(np.arange(2)[:, None], np.stack([negatives, positives]), own)
         share = ratio(positives, positives + negatives)
         return [score(constant) for constant in (0 * share, 0 * share + 1, share)]
 

@@ -3,7 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from lightmeter import naming
 from lightmeter.metrics.binary import BinaryMetric
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.snapshot import Name, Snapshot
-from lightmeter.metrics.statistics import Census, KeptScores, State, Statistic
+from lightmeter.metrics.statistics import BinaryCounts, Census, KeptScores, State, Statistic
 from lightmeter.metrics.statistics.cuts import ROUNDING, Cuts, by_lane
 
 
@@ -45,6 +45,13 @@ class Objective:
             raise ValueError("beta goes only with the objective f_beta.")
         least = 0 if at_least is None else naming.number("at_least", at_least, 0, 1)
         return cls(name, naming.number("beta", beta, 0), least)
+
+    @property
+    def text(self) -> str:
+        """What it aims at."""
+        if self.name in ("recall", "precision"):
+            return f"a {self.name} of at least {self.at_least:g}"
+        return "the least cost" if self.name == "cost" else f"the best F{self.beta:g}"
 
     def fits(self, metric: Any) -> bool:
         """Whether a metric can say how the scores are read, and what they cost if that matters."""
@@ -91,3 +98,13 @@ class Objective:
                 stacklevel=1,
             )
         return int(np.argmax(hits * (precision >= min(least, precision.max()))))
+
+
+class Tuning(NamedTuple):
+    """A head's tuned thresholds, one for each task, and how they were chosen."""
+
+    cuts: list[float]
+    from_logits: bool
+    objective: Objective
+    rows: float | None  # of validation, for each task on average
+    counts: BinaryCounts | None  # what a test gathers at them

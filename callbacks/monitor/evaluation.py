@@ -86,7 +86,14 @@ class Evaluation:
                 means = spec.means(snapshot)
                 found.append(
                     keys.epoch_results(
-                        snapshot, means, self.stage, stem, spec.classes, resampled, spec.intervals
+                        snapshot,
+                        means,
+                        self.stage,
+                        stem,
+                        spec.classes,
+                        spec.all_keys,
+                        resampled,
+                        spec.intervals,
                     )
                 )
                 found[-1].loader = name

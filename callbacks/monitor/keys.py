@@ -11,6 +11,7 @@ from lightmeter.loggers.replicates import Resampled
 from lightmeter.metrics import Direction, Metric, Score
 from lightmeter.metrics.bootstrap import Replicates
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
+from lightmeter.metrics.tuning import Tuning
 
 MAX_UNNAMED_CLASSES = 100
 MOVED = "lightmeter/"  # before a key of ours that the module logs too
@@ -32,6 +33,7 @@ class Results:
     modules_own: dict[str, float] = field(default_factory=dict)  # all it logged in an evaluation
     ids: dict[Name, Ids] = field(default_factory=dict)  # of each head's worst rows
     resampled: dict[str, Resampled] = field(default_factory=dict)  # by key, if it has intervals
+    tunings: dict[Name, Tuning] = field(default_factory=dict)  # by head
 
     @property
     def members(self) -> list[Member]:
@@ -70,6 +72,7 @@ def epoch_results(
     stage: str,
     stem: str,
     classes: Mapping[Name, Sequence[str]],
+    all_keys: bool,
     replicates: Mapping[Name, Replicates] = {},
     level: float | None = None,
 ) -> Results:
@@ -85,9 +88,9 @@ def epoch_results(
             mode, values = direction.value if direction else None, own.values.tolist()
             results.resampled[key] = Resampled(score.value, mode, level, own.rows, values)
         results.headlines.update(_scalars(key, _by_class(score.value, classes.get(head))))
-        results.breakdowns.update(_parts(key, score, classes.get(head)))
+        results.breakdowns.update(_parts(key, score, classes.get(head), all_keys))
         support = stem + "/".join([*head, "support"])
-        if score.support is not None:
+        if score.support is not None and (all_keys or stage != "train"):
             results.breakdowns.setdefault(support, score.support)
         for kind, parts in (("task", score.support_by_task), ("group", score.support_by_group)):
             results.breakdowns.update(_scalars(f"{support}_by_{kind}", parts))
@@ -118,13 +121,16 @@ def worst_group(score: Score) -> str | None:
     return (min if direction is Direction.MAXIMIZE else max)(groups, key=groups.__getitem__)
 
 
-def _parts(key: str, score: Score, classes: Sequence[str] | None) -> Iterator[tuple[str, float]]:
+def _parts(
+    key: str, score: Score, classes: Sequence[str] | None, all_keys: bool
+) -> Iterator[tuple[str, float]]:
     if score.interval:
         yield from zip((f"{key}_ci_low", f"{key}_ci_high"), score.interval, strict=True)
     yield from _scalars(f"{key}_error_bound", score.error_bound)
     if score.by_class and (classes or len(score.by_class) <= MAX_UNNAMED_CLASSES):
         named = dict(zip(class_names(score, classes), score.by_class, strict=True))
-        yield from _scalars(f"{key}_by_class", named)
+        if all_keys or not score.metric.is_built_in:
+            yield from _scalars(f"{key}_by_class", named)
     yield from _scalars(f"{key}_by_quantile", score.by_quantile)
     yield from _scalars(f"{key}_by_task", score.by_task)
     yield from _scalars(f"{key}_by_group", score.by_group)

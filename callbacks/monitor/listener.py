@@ -14,6 +14,8 @@ from lightmeter.metrics.statistics import Statistic
 class Listener(LightCallback):
     """A callback that each monitor calls, on every rank, before anything is checkpointed."""
 
+    adds_to_results = False  # Such a listener hears of them before the others do.
+
     def names_rows(self, stage: str) -> bool:
         """Whether it may ask for `WorstRows` in a stage, and so must know which row is which."""
         return False
@@ -32,4 +34,5 @@ class Listener(LightCallback):
 
 def listeners(trainer: Trainer) -> list[Listener]:
     """The trainer's listeners."""
-    return [callback for callback in callbacks_of(trainer) if isinstance(callback, Listener)]
+    found = (callback for callback in callbacks_of(trainer) if isinstance(callback, Listener))
+    return sorted(found, key=lambda listener: not listener.adds_to_results)

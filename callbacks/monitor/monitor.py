@@ -60,6 +60,8 @@ class MetricMonitor(LightCallback):
         prefix: What every key starts with. Monitors of one trainer need different ones.
         prog_bar: Keys or patterns to show on the progress bar; True for all.
         x_axis: "step", or "epoch" to put epoch values at the epoch's number.
+        all_keys: Whether to log the keys that would crowd a dashboard too: each class's values,
+            training's support, and the best epoch's training metrics.
         drop_padding: Whether to take the rows that a distributed sampler repeats out of
             evaluation batches.
     """
@@ -87,6 +89,7 @@ class MetricMonitor(LightCallback):
         prefix: str = "",
         prog_bar: bool | str | Sequence[str] = ("train/loss_step", "val/loss"),
         x_axis: str = "step",
+        all_keys: bool = False,
         drop_padding: bool = True,
     ) -> None:
         prefix = str(prefix or "")
@@ -110,7 +113,15 @@ class MetricMonitor(LightCallback):
             scaled = dict.fromkeys(scaled_stages, Units(target_mean, target_scale, members))
         self.known = KnownKeys(prefix, {stage: each.members for stage, each in chosen.items()})
         self.specs = specs_of(
-            chosen, self.known, groups, names, int(shift), level, by_epoch, scaled
+            chosen,
+            self.known,
+            groups,
+            names,
+            int(shift),
+            level,
+            by_epoch,
+            naming.flag("all_keys", all_keys),
+            scaled,
         )
         self.drop_padding = naming.flag("drop_padding", drop_padding)
         self.state_key = f"{type(self).__qualname__}{ {'prefix': prefix}!r}"

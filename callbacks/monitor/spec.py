@@ -34,6 +34,7 @@ class Spec:
     shift: int
     intervals: float | None
     by_epoch: bool
+    all_keys: bool
     units: Units | None
 
     def __post_init__(self) -> None:
@@ -81,6 +82,7 @@ def specs_of(
     shift: int,
     intervals: float | None,
     by_epoch: bool,
+    all_keys: bool,
     units: Mapping[str, Units],
 ) -> dict[str, Spec]:
     """A spec for each stage."""
@@ -104,5 +106,5 @@ def specs_of(
         paths = Paths(stage, given, heads, keywords, is_listed, may_be_bare)
         own = stage, known, empty[stage], paths, logits[stage]
         scaled = units.get(stage) if members else None
-        specs[stage] = Spec(*own, groups, classes, shift, intervals, by_epoch, scaled)
+        specs[stage] = Spec(*own, groups, classes, shift, intervals, by_epoch, all_keys, scaled)
     return specs

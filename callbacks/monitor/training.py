@@ -110,7 +110,9 @@ class Training:
             _warn_of_no_values(number)
         elif keys.has_values(epoch):
             spec.check(epoch)
-            results = keys.epoch_results(epoch, spec.means(epoch), "train", stem, spec.classes)
+            results = keys.epoch_results(
+                epoch, spec.means(epoch), "train", stem, spec.classes, spec.all_keys
+            )
             step = now.at.step if now.at.is_last else max(logger_step(trainer) - 1, 0)
             results.epoch = number
             values = self.publisher.post(trainer, results.headlines) | results.breakdowns

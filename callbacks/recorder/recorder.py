@@ -28,7 +28,7 @@ from lightmeter.loggers.headlines import is_of_the_test
 from lightmeter.loggers.inputs import flatten
 from lightmeter.loggers.mlflow.sweeps.ranking import REPEATS, Trial
 
-_WIRING = ("callbacks/", "logger/")  # of no use as columns of TensorBoard's HParams tab
+_WIRING = ("callbacks/", "logger/")  # The config has these, and as params they would bury the rest.
 
 
 class RunRecorder(LightCallback):
@@ -83,7 +83,7 @@ class RunRecorder(LightCallback):
         if job.overrides:
             facts["overrides"] = " ".join(job.overrides)
         text = yaml.safe_dump(job.config, allow_unicode=True, sort_keys=False)
-        params = {key: value for key, value in flatten(job.config).items() if value is not None}
+        params = self._params()
         for logger in trainer.loggers:
             if isinstance(logger, MLflowLogger):
                 if job.config:
@@ -104,6 +104,17 @@ class RunRecorder(LightCallback):
 
     on_validation_start = on_test_start = on_exception = on_train_start
 
+    def _params(self) -> dict[str, Any]:
+        """Less the wiring, unless it was overridden, or a loop may be varying it."""
+        typed = (text.lstrip("+").partition("=")[0] for text in self.job.overrides)
+        chosen = tuple(f"{key.replace('.', '/')}/" for key in typed if "." in key)
+        chosen += ("callbacks/",) if self.sweep and self.sweep.varied is None else ()
+        return {
+            key: value
+            for key, value in flatten(self.job.config).items()
+            if value is not None and (not key.startswith(_WIRING) or f"{key}/".startswith(chosen))
+        }
+
     def _join(self, sweep: Sweep, logger: MLflowLogger, trainer: Trainer) -> None:
         launch, (key, mode) = sweep.launch, _judge(trainer)
         jobs = launch.jobs if launch.roll else 0
@@ -114,14 +125,7 @@ class RunRecorder(LightCallback):
     def _to_tensorboard(
         self, logger: TensorBoardLogger, params: dict[str, Any], trainer: Trainer
     ) -> None:
-        swept = tuple(key.replace(".", "/") for key in (self.sweep and self.sweep.varied) or ())
-        logger.log_hyperparams(
-            {
-                key: value
-                for key, value in params.items()
-                if key.startswith(swept) or not (key.startswith(_WIRING) or "_target_" in key)
-            }
-        )
+        logger.log_hyperparams(params)
         stems = ["train", *_stems(trainer)]
         charts = {
             monitor.known.prefix + name: [

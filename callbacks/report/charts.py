@@ -1,24 +1,32 @@
 """Which charts fit a head, each cut down to the few points that will be drawn."""
 
+import os
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
+from lightmeter.callbacks.report import cutoffs
 from lightmeter.callbacks.report.findings import Chart, printable
-from lightmeter.callbacks.report.heads import HeadResults, chart_statistics, decisions
+from lightmeter.callbacks.report.heads import HeadResults, chart_statistics
 from lightmeter.callbacks.report.tables import names_for
 from lightmeter.metrics import BinaryAUROC, Direction
 from lightmeter.metrics.errors import scorer_of_rows
 from lightmeter.metrics.maths import Array, HostArray, mean_of_defined, ratio
 from lightmeter.metrics.statistics import Curve, KeptClassScores, State
+from lightmeter.metrics.statistics.steps import edges
 from lightmeter.metrics.statistics.sums import bin_of
 
 MAX_GRID = 20  # classes
 MAX_BARS, MAX_LINES, MAX_SCATTERS = 15, 5, 4
 MAX_CORNERS, MAX_DOTS = 150, 400
 _BINS = 10
-_LONGEST_LABEL = 16
+_LONGEST_LABEL = 24
+_CROWDED = 3.5  # the logit of 0.97
+_OUTCOMES = {"fp": "false alarm", "fn": "miss", "tp": "hit", "tn": "rightly passed"}
 _DIAGONAL = [[0.0, 0.0, 1.0, 1.0]]
 
 
@@ -41,7 +49,7 @@ def _of_rows(head: HeadResults, classes: Any, sample: State) -> Iterator[Chart]:
     """How the rows' scores are spread, and the classes' mean scores."""
     metric = scorer_of_rows(head.metrics)
     name, score = next(each for each in head.scores.items() if each[1].metric is metric)
-    name, rows = _label(name), "Queries" if metric.kind == "retrieval" else "Rows"
+    name, rows = _labels({0: name})[0], "Queries" if metric.kind == "retrieval" else "Rows"
     is_drawn = (sample["weight"] > 0) & np.isfinite(sample["inputs"])
     if len(values := sample["inputs"][is_drawn]):
         is_share = metric.kind != "regression" and values.min() >= 0 and values.max() <= 1 + 1e-9
@@ -73,14 +81,17 @@ def _of_queries(head: HeadResults, classes: Any, found: dict[str, Any]) -> Itera
 
 
 def _of_decisions(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterator[Chart]:
-    tasks, cuts = head.metrics[0].task_names, [each.threshold for each in decisions(head.metrics)]
-    if cuts:
-        tp, fp, fn, tn = (count.sum() for count in found["counts"])
-        names = classes if classes and len(classes) == 2 else ["negative", "positive"]
-        note = f"At threshold {cuts[0]:.3g}." if isinstance(cuts[0], float) else ""
-        yield _matrix(np.array([[tn, fp], [fn, tp]]), names, note + " All tasks." * bool(tasks))
+    tasks = head.metrics[0].task_names
+    names = classes if classes and len(classes) == 2 else ["negative", "positive"]
+    for statistic in dict.fromkeys(filter(None, [*head.decisions[:1], head.tuned])):
+        tp, fp, fn, tn = (count.sum() for count in head.summary(statistic))
+        note = f"At {cutoffs.place(head, statistic)}." + " All tasks." * bool(tasks)
+        matrix = _matrix(np.array([[tn, fp], [fn, tp]]), names, note)
+        if statistic == head.tuned:
+            matrix["name"], matrix["title"] = "tuned_confusion", "Confusion at the tuned cut-off"
+        yield matrix
     if found["costs"] is not None:
-        yield _cost(found["costs"], [cut for cut in cuts if isinstance(cut, float)], bool(tasks))
+        yield _cost(head, found["costs"], found["prices"])
     if found["curve"]:
         yield from _curves(found["curve"], tasks, found["rounding"])
     if found["calibration"]:
@@ -125,17 +136,31 @@ def _of_values(head: HeadResults, classes: Any, found: dict[str, Any]) -> Iterat
     squares = (sample["weight"] * (sample["inputs"] - sample["targets"]) ** 2).sum(0)
     explained = -ratio(ratio(squares, sample["weight"].sum(0), np.nan), moments.yy / moments.weight)
     lanes, which = _weakest(explained, MAX_SCATTERS, "tasks")
-    for lane in lanes:
+    for lane in sorted(lanes, key=lambda lane: explained[lane]):
         inputs, targets = sample["inputs"][:, lane], sample["targets"][:, lane]
         rows = np.flatnonzero((sample["weight"][:, lane] > 0) & np.isfinite(inputs - targets))
         is_whole = sample["is_whole"] and len(rows) <= MAX_DOTS
         x, y = inputs[rows[:MAX_DOTS]], targets[rows[:MAX_DOTS]]
         note = which + ("" if is_whole else f" A sample of {len(x):,} points.")
-        names, suffix = ({lane: tasks[lane]}, f"_{lane}") if tasks else ({}, "")
-        title, axes = "Predicted against true", ["True", "Predicted"]
-        yield chart(f"predicted{suffix}", title, "points", axes, [[y, x]], names, note, _DIAGONAL)
+        names, title = {lane: tasks[lane]} if tasks else {}, "Predicted against true"
+        own = [
+            chart(
+                "predicted",
+                title,
+                "points",
+                ["True", "Predicted"],
+                [[y, x]],
+                names,
+                note,
+                _DIAGONAL,
+            )
+        ]
         axes, data, zero = ["Predicted", "True − predicted"], [[x, y - x]], [[0.0, 0.0, 1.0, 0.0]]
-        yield chart(f"residuals{suffix}", "Residuals", "points", axes, data, names, note, zero)
+        own.append(chart("residuals", "Residuals", "points", axes, data, names, note, zero))
+        for each in own:
+            if tasks:
+                each["name"], each["task"] = f"{each['name']}_{tasks[lane]}", printable(tasks[lane])
+            yield each
 
 
 def _matrix(pairs: HostArray, names: Sequence[Any], note: str) -> Chart:
@@ -153,8 +178,9 @@ def _confused(
     if top := [at for at in np.argsort(-errors, kind="stable")[:MAX_BARS] if errors[at]]:
         axes = ["Errors", "True → predicted"]
         found = chart("confusion", "Most confused pairs", "bars", axes, [[errors[top]]], {}, note)
+        labels = _labels({end: names[end] for end in {*true[top], *predicted[top]}})
         for ends in zip(true[top], predicted[top], strict=True):
-            found["labels"].append(" → ".join(_label(names[end]) for end in ends))
+            found["labels"].append(" → ".join(labels[end] for end in ends))
             found["numbers"].append(" → ".join(f"#{end}" for end in ends))
         yield found
 
@@ -188,12 +214,39 @@ def _calibration(bins: State, axes: list[str], note: str) -> Chart:
     return chart("calibration", "Calibration", "lines", axes, data, {}, note, _DIAGONAL)
 
 
-def _cost(costs: HostArray, cuts: Sequence[float], has_tasks: bool) -> Chart:
-    mean = np.nanmean(costs, 0)
-    data = [[np.linspace(0, 1, len(mean)), mean]]
-    note = "Dashed: the thresholds in use." * bool(cuts) + " The mean of the tasks." * has_tasks
-    axes, guides = ["Threshold", "Cost per row"], [[cut, 0, cut, 1] for cut in cuts]
-    return chart("cost", "Cost against threshold", "lines", axes, data, {}, note, guides)
+def _cost(head: HeadResults, costs: HostArray, prices: dict[str, float]) -> Chart:
+    mean, logits = np.nanmean(costs, 0), edges(costs.shape[1] - 1)
+    cuts = {"default": (each.threshold, each.from_logits) for each in head.decisions[:1]}
+    if head.tuning and not head.tuning.cuts[1:]:
+        cuts["tuned"] = head.tuning.cuts[0], head.tuning.from_logits
+    marks = {k: cutoffs.logit_of(c, own) for k, (c, own) in cuts.items() if isinstance(c, float)}
+    marks = {name: logit for name, logit in marks.items() if np.isfinite(logit)}
+    changes = np.flatnonzero(np.diff(mean))
+    ends = [0, len(mean) - 1] if not len(changes) else [changes[0], changes[-1] + 1]
+    cheapest = logits[ends[0] : ends[1] + 1][mean[ends[0] : ends[1] + 1] == mean.min()]
+    # Probabilities would crowd what matters against an end of the axis.
+    by_logit = max(map(abs, [abs(cheapest).min(), *marks.values()])) > _CROWDED and len(changes)
+    x = logits if by_logit else expit(logits)
+    shown = slice(max(ends[0] - 5, 0), ends[1] + 6) if by_logit else slice(None)
+    is_corner = np.r_[True, np.diff(mean[shown]) != 0] | np.r_[np.diff(mean[shown]) != 0, True]
+    x, y = x[shown][is_corner], mean[shown][is_corner]
+    kept = np.union1d(
+        np.linspace(0, len(x) - 1, min(len(x), 3 * MAX_CORNERS)).astype(int), y.argmin()
+    )
+    places = [logit if by_logit else expit(logit) for logit in marks.values()]
+    own = (f"{words} {prices[k]:.4g}" for k, words in _OUTCOMES.items() if abs(prices[k]) > 0)
+    note = f"Mean costs: {', '.join(own) or 'none'}." + " The mean of the tasks." * (len(costs) > 1)
+    axes = ["Threshold" + ", as a logit" * bool(by_logit), "Cost per row"]
+    guides = [[place, 0.0, place, 1.0] for place in places]
+    found = chart(
+        "cost", "Cost against threshold", "lines", axes, [[x[kept], y[kept]]], {}, note, guides
+    )
+    scores = {"default": "decision_cost", "tuned": "tuned/decision_cost"}
+    found["guide_labels"] = [
+        name + (f": {head.scores[scores[name]].value:.3g}" if scores[name] in head.scores else "")
+        for name in marks
+    ]
+    return found
 
 
 def _weakest(values: Array, most: int, what: str) -> tuple[list[int], str]:
@@ -222,9 +275,19 @@ def _sampling(sample: State) -> str:
     )
 
 
-def _label(name: Any) -> str:
-    text = printable(str(name))
-    return text if len(text) <= _LONGEST_LABEL else f"{text[:8]}…{text[9 - _LONGEST_LABEL :]}"
+def _labels(names: dict[int, Any]) -> dict[int, str]:
+    """Short, and still distinct: long names lose what all of them begin with, then their middle."""
+    texts = {number: printable(str(name)) for number, name in names.items()}
+    if len(texts) > 1 and max(map(len, texts.values())) > _LONGEST_LABEL:
+        shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix([*texts.values()]))
+        texts = {k: f"…{v.removeprefix(shared)}" if shared[3:] else v for k, v in texts.items()}
+    half = _LONGEST_LABEL // 2
+    texts = {
+        k: v if len(v) <= _LONGEST_LABEL else f"{v[:half]}…{v[1 - half :]}"
+        for k, v in texts.items()
+    }
+    counts = Counter(texts.values())
+    return {k: f"{v} #{k}" if counts[v] > 1 else v for k, v in texts.items()}
 
 
 def chart(
@@ -243,7 +306,7 @@ def chart(
         title=title,
         kind=kind,
         axes=axes,
-        labels=[_label(each) for each in names.values()],
+        labels=[*_labels(names).values()],
         numbers=[f"#{number}" for number in names],
         data=[np.asarray(part, dtype=float).tolist() for part in data],
         guides=guides or [],

@@ -63,38 +63,46 @@ def _legible(chart: Chart) -> list[str]:
 
 def _figure(chart: Chart, labels: list[str]) -> Figure:
     # Margins are reckoned here: a layout engine would draw everything twice.
-    kind = chart["kind"]
-    longest = max((len(label.encode("gb18030")) for label in labels), default=0)  # wide letters: 2
-    room = min(longest * _INCHES_PER_LETTER, 2.6) if kind in ("matrix", "bars") else 0.35
-    slanted = kind == "matrix" and longest * len(labels) > 30
-    left, bottom = 0.4 + room, 0.5 + 0.7 * room * slanted
-    grown = 1.2 * (kind == "matrix" and len(labels) > 10)
-    width, height = max(_WIDTH, left + 2.3) + grown, _HEIGHT + bottom - 0.5 + grown
-    figure = Figure((width, height))
-    box = (left / width, bottom / height, 1 - (left + 0.15) / width, 1 - (bottom + 0.38) / height)
-    axes = figure.add_axes(box)
+    kind, figure = chart["kind"], Figure()
+    axes = figure.add_axes((0, 0, 1, 1))
     axes.set(xlabel=chart["axes"][0], ylabel=chart["axes"][1])
     if kind == "matrix":
-        _matrix(axes, np.array(chart["data"][0]), labels, slanted)
+        _matrix(axes, np.array(chart["data"][0]), labels)
     elif kind == "bars":
         axes.barh(range(len(labels)), chart["data"][0][0], tick_label=labels)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=chart["name"] == "confusion"))
         axes.invert_yaxis()
     else:
         _plot(axes, chart, labels)
+    room = max((_inches(each.get_text()) for each in axes.get_yticklabels()), default=0)
+    left, bottom, grown = 0.4 + room, 0.5, 1.2 * (kind == "matrix" and len(labels) > 10)
+    width, height = max(_WIDTH, left + 2.3) + grown, _HEIGHT + grown
+    figure.set_size_inches(width, height)
+    axes.set_position(
+        (left / width, bottom / height, 1 - (left + 0.2) / width, 1 - (bottom + 0.38) / height)
+    )
     return figure
 
 
-def _matrix(axes: Axes, pairs: Any, labels: list[str], slanted: bool) -> None:
+def _inches(text: str) -> float:
+    return len(text.encode("gb18030")) * _INCHES_PER_LETTER  # Wide letters count twice.
+
+
+def _matrix(axes: Axes, pairs: Any, labels: list[str]) -> None:
     shares = pairs / np.maximum(pairs.sum(1, keepdims=True), np.finfo(float).tiny)
     places = np.arange(len(pairs))
     axes.pcolormesh(places, places, np.sqrt(shares), cmap="Blues", vmin=0, vmax=1.15)
-    turn: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    axes.set_xticks(places, labels, **turn if slanted else {})
+    if max(map(_inches, labels)) * len(labels) > 2.3 and not labels[-1].isdigit():
+        axes.set_xticks(places, map(str, places), size=8)  # Only the rows have room for names.
+        labels = [f"{label.removesuffix(f' #{at}')}  {at}" for at, label in enumerate(labels)]
+    else:
+        axes.set_xticks(places, labels)
     axes.set_yticks(places, labels)
     axes.invert_yaxis()
     axes.tick_params(length=0)
-    size = min(11, 230 / len(pairs) / max(len(count_text(pairs.max())), 2.8))
+    size = min(
+        11, 230 / len(pairs) / max(len(count_text(pairs.max())), 2) * (1 + (len(pairs) > 10) / 3)
+    )
     for true, predicted in np.argwhere((pairs > 0) | (len(pairs) == 2)):
         colour = "white" if shares[true, predicted] > 0.5 else "black"
         text = count_text(pairs[true, predicted])
@@ -103,7 +111,7 @@ def _matrix(axes: Axes, pairs: Any, labels: list[str], slanted: bool) -> None:
 
 def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
     look: dict[str, Any] = {"marker": "o" if chart["name"] == "calibration" else "", "ms": 4}
-    if chart["kind"] == "steps":  # A point between two gaps would not show as a line.
+    if chart["kind"] in ("steps", "epochs"):  # A point between two gaps would not show as a line.
         look = {"marker": ".", "ms": 3, "linewidth": 1.2}
     if chart["kind"] == "points":
         look = {"marker": "o", "ms": 3.5, "linestyle": "", "alpha": 0.55, "mew": 0}
@@ -112,12 +120,14 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
         lines: list[Any] = [axes.stairs(counts, edges, fill=True, alpha=0.8)]
     else:
         lines = [axes.plot(x, y, **look)[0] for x, y in chart["data"]]
-    if chart["name"] == "recall":
+    if chart["kind"] == "epochs":
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    elif chart["name"] == "recall":
         axes.set_ylim(bottom=0)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     elif chart["kind"] == "lines" and chart["name"] != "cost":
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
-    if chart["name"] == "cost" or chart["kind"] == "steps":
+    if chart["name"] == "cost" or chart["kind"] in ("steps", "epochs"):
         heights = [y for _, line in chart["data"] for y in line if np.isfinite(y)]
         if heights and 0 < 30 * min(heights) < max(heights):
             axes.set_yscale("log")  # A spike would flatten the part that matters.
@@ -125,18 +135,25 @@ def _plot(axes: Axes, chart: Chart, labels: list[str]) -> None:
         elif chart["kind"] == "steps":
             axes.set_ylim(0, 1.08 * max(heights, default=0) or 1)
             axes.ticklabel_format(axis="y", scilimits=(-2, 4))
-    if chart["kind"] == "steps":
+    if chart["kind"] == "steps" or chart["name"] == "cost":
         axes.update_datalim(
             [(x, 1) for x, *_ in chart["guides"]] or np.empty((0, 2)), updatey=False
         )
         axes.autoscale_view(scaley=False)
     axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())  # Guides must not stretch the view.
-    for x1, y1, x2, y2 in chart["guides"]:
-        if x1 == x2:
-            axes.axvline(x1, **_GUIDE)
-        else:
-            axes.axline((x1, y1), (x2, y2), **_GUIDE)
+    guides = [
+        axes.axvline(x1, **_GUIDE) if x1 == x2 else axes.axline((x1, y1), (x2, y2), **_GUIDE)
+        for x1, y1, x2, y2 in chart["guides"]
+    ]
+    if chart.get("guide_labels"):
+        for guide, colour in zip(guides, ("#57606a", "#d95f02"), strict=False):
+            guide.set(color=colour, linewidth=1.2)
+        lines, labels = guides, chart["guide_labels"]
     axes.locator_params("x", nbins=5)
+    for axis in (axes.xaxis, axes.yaxis) if chart["kind"] != "steps" else ():
+        if axis.get_scale() == "linear" and 1e4 <= max(map(abs, axis.get_view_interval())) < 1e10:
+            axis.set_major_formatter("{x:,.12g}")  # in full, and not as an offset in a corner
+            axis.set_major_locator(MaxNLocator(3 if axis is axes.xaxis else 6))
     if labels and chart["kind"] == "points":
         axes.set_xlabel(f"{chart['axes'][0]}: {labels[0]}")
     elif labels:

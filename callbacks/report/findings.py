@@ -4,6 +4,8 @@ from typing import Literal
 
 from typing_extensions import NotRequired, TypedDict
 
+Verdict = Literal["better", "not clearly better", "no better", "unbeatable", ""]
+
 
 class Line(TypedDict):
     """A headline score, and what to hold it against."""
@@ -14,8 +16,9 @@ class Line(TypedDict):
     interval: list[float] | None
     guess: float | None  # what the best constant prediction gets
     is_estimate: bool  # whether `guess` comes from a sample
-    verdict: Literal["better", "no better", "unbeatable", ""]
+    verdict: Verdict
     worst_group: str
+    about: NotRequired[str]  # what the metric measures
 
 
 class Chart(TypedDict):
@@ -23,13 +26,15 @@ class Chart(TypedDict):
 
     name: str
     title: str
-    kind: Literal["lines", "points", "matrix", "bars", "histogram", "steps"]
+    kind: Literal["lines", "points", "matrix", "bars", "histogram", "steps", "epochs"]
     axes: list[str]
     labels: list[str]
     numbers: list[str]
     data: list[list[list[float]]]  # x and y per label; else one matrix, or one row of bars
     guides: list[list[float]]  # dashed lines, each through two points
     note: str
+    guide_labels: NotRequired[list[str]]
+    task: NotRequired[str]  # if it shows one alone
 
 
 class Table(TypedDict):
@@ -49,6 +54,7 @@ class HeadFindings(TypedDict):
     notes: list[str]
     charts: list[Chart]
     tables: list[Table]
+    summary: NotRequired[list[str]]  # its sentences for the top of the page
 
 
 class Findings(TypedDict):
@@ -58,6 +64,7 @@ class Findings(TypedDict):
     title: str
     about: str
     step: int
+    epoch: NotRequired[int]
     level: float | None  # of the intervals
     lines: list[Line]
     heads: list[HeadFindings]

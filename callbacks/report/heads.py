@@ -11,10 +11,12 @@ import numpy as np
 from lightmeter.callbacks.monitor.keys import Results, direction_of
 from lightmeter.metrics import BinaryCalibrationError, Direction, Score
 from lightmeter.metrics import statistics as s
+from lightmeter.metrics.binary import DecisionMetric
 from lightmeter.metrics.errors import RowError, row_error, scorer_of_rows
-from lightmeter.metrics.maths import mean_of_defined
+from lightmeter.metrics.maths import HostArray, mean_of_defined
 from lightmeter.metrics.per_sample import PerSample
 from lightmeter.metrics.snapshot import Name
+from lightmeter.metrics.statistics.steps import count_steps
 
 # A head is of the first that a metric has.
 _KINDS = ("retrieval", "multiclass", "binary", "regression")
@@ -35,6 +37,12 @@ class HeadResults:
         self.summary = functools.cache(functools.partial(results.snapshot.summary, name))
         census = self.metrics and self.summary(s.Census(self.metrics[0].reader))
         self.nans = float(np.sum(census.get("nans", 0))) if census else 0.0  # their weight
+        self.is_double = bool(census and census.get("doubles"))
+        self.tuning = results.tunings.get(name)
+        self.tuned = self.tuning.counts if self.tuning else None
+        own = [each for each in decisions(self.metrics) if each != self.tuned]
+        self.decisions = [*own, *filter(None, [self.tuned])]  # its counts at each cut-off
+        self.is_decided = any(isinstance(each, DecisionMetric) for each in self.metrics)
 
     @classmethod
     def of(cls, results: Results) -> list["HeadResults"]:
@@ -42,11 +50,24 @@ class HeadResults:
         names = dict.fromkeys(member.head for member in results.members)
         return [cls(name, results) for name in names if name in results.snapshot.states]
 
-    def guess(self, metric: Any) -> tuple[float, bool] | None:
-        """What the best constant prediction would score, and whether that is from a sample.
+    @functools.cached_property
+    def class_counts(self) -> s.Counts | None:
+        """For a multiclass head, each class's outcomes over all tasks."""
+        if not self.metrics or self.metrics[0].kind != "multiclass" or self.nans:
+            return None
+        totals = self.summary(s.ClassCounts(self.metrics[0].reader))
+        return totals and s.Counts(*(count.sum(0) for count in totals.counts))
 
-        Each task gets its own constant. None if it is undefined, or too little was gathered.
-        """
+    def guess(self, metric: Any) -> tuple[float, bool] | None:
+        """The mean of `task_guesses`, and whether it is from a sample; None if it is undefined."""
+        if (found := self.task_guesses(metric)) is None:
+            return None
+        weights = metric.task_names and metric.task_weights
+        value = float(mean_of_defined(found[0], np.array(weights) if weights else None))
+        return None if math.isnan(value) else (value, found[1])
+
+    def task_guesses(self, metric: Any) -> tuple[HostArray, bool] | None:
+        """What each task's best constant prediction would score, unless too little was gathered."""
         if metric not in self.metrics or not direction_of(metric):
             return None
         if metric.uses_soft_targets and self.summary(s.Census(metric.reader)).get("soft"):
@@ -57,12 +78,8 @@ class HeadResults:
         if not (guesses := metric.overall.guesses(*summaries)):
             return None
         best = (np.fmax if metric.direction is Direction.MAXIMIZE else np.fmin).reduce(guesses)
-        weights = (
-            np.array(metric.task_weights) if metric.task_names and metric.task_weights else None
-        )
-        value = float(mean_of_defined(best, weights))
         is_sampled = isinstance(summaries[0], dict) and not summaries[0].get("is_whole", True)
-        return None if math.isnan(value) else (value, is_sampled)
+        return best, is_sampled
 
 
 def by_kind(metrics: Sequence[Any]) -> list[Any]:
@@ -123,13 +140,15 @@ def _by_kind(
         own = {"counts": s.ClassCounts(reader), "pairs": pairs, "sample": sample}
         return own | {"curve": curve, "calibration": calibration}
     if logits is not None:
-        curve = curve or s.BinnedScores(reader, 1000 if len(first.task_names) < 20 else 100, logits)
+        steps = s.SteppedScores(reader, count_steps(len(first.task_names)), logits)
+        curve = _own(metrics, s.KeptScores) or steps
         tenths = BinaryCalibrationError(from_logits=logits, bins=10).statistic()
         calibration = calibration or replace(tenths, reader=reader)
-    priced = (each.threshold_costs() for each in metrics if hasattr(each, "threshold_costs"))
+    priced = next((m for m in metrics if hasattr(m, "outcome_costs") and m.threshold_costs()), None)
     own = {
         "counts": next(iter(decisions(metrics)), None),
-        "costs": next(filter(None, priced), None),
+        "costs": priced and priced.threshold_costs(),
+        "prices": priced and priced.outcome_costs(),
     }
     return own | {"curve": curve, "calibration": calibration}
 

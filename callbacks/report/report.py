@@ -24,7 +24,18 @@ from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
-from lightmeter.callbacks.report import charts, health, tables, trackers, verdicts, worst
+from lightmeter.callbacks.report import (
+    charts,
+    cutoffs,
+    health,
+    learning,
+    summary,
+    tables,
+    trackers,
+    verdicts,
+    weakest,
+    worst,
+)
 from lightmeter.callbacks.report.findings import Chart, Findings, HeadFindings, printable
 from lightmeter.callbacks.report.heads import HeadResults, requests
 from lightmeter.callbacks.run_keeper import run_name
@@ -33,7 +44,8 @@ from lightmeter.metrics.statistics import Statistic
 
 log = logging.getLogger(__name__)
 
-STATE_VERSION = 1
+STATE_VERSION = 2  # Version 1 lacks the learning curves, and the keys that findings do not require.
+_TIME = "%Y%m%d-%H%M%S"
 _FIT, _IN_PAGE_ORDER = "fit", ("test", "validate", "fit")
 
 
@@ -72,8 +84,9 @@ class MetricReport(Listener):
 
     def _start_afresh(self) -> None:
         self.path: str | None = None  # of the page, once it is written
-        self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+        self._name = f"{time.strftime(_TIME)}-{uuid.uuid4().hex[:6]}"
         self._found: dict[str, dict[str, list[Findings]]] = {}  # by call, then monitor's prefix
+        self._history: learning.History = {}
         self._svgs: dict[str, dict[int, str]] = {}  # by call, then the chart's id
         self._health: tuple[Record, health.Health, dict[int, str]] | None = None  # and its SVGs
 
@@ -91,7 +104,7 @@ class MetricReport(Listener):
             self._found = {_FIT: self._found.get(_FIT, {})}
         else:
             self._start_afresh()
-        hand_back(trainer, self, "path", "_name", "_found")
+        hand_back(trainer, self, "path", "_name", "_found", "_history")
 
     def names_rows(self, stage: str) -> bool:
         """In the stages that it covers."""
@@ -104,6 +117,10 @@ class MetricReport(Listener):
 
     def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Boil a pass down to plain data. Nothing is drawn yet."""
+        if self._call == _FIT and trainer.is_global_zero:
+            judged = [e.monitor for e in callbacks_of(trainer) if isinstance(e, BestMetrics)]
+            for each in results:
+                learning.add(self._history, each, spec.prefix, trainer.global_step, judged)
         if spec.stage not in self.stages or not (results[0].headlines or results[0].modules_own):
             return
         if (self._call != _FIT or is_improvement(trainer, results)) and trainer.is_global_zero:
@@ -117,7 +134,7 @@ class MetricReport(Listener):
         """Draw and publish, now that no step is waiting."""
         records = [e.record for e in callbacks_of(trainer) if isinstance(e, HealthMonitor)]
         record = next((each for each in records if each.history or each.alarm), None)
-        is_news = self.findings(self._call) or (record and self._call == _FIT)
+        is_news = self.findings(self._call) or ((record or self._history) and self._call == _FIT)
         if trainer.is_global_zero and is_news:
             with _never_fatal():
                 self._publish(trainer, record)
@@ -141,10 +158,19 @@ class MetricReport(Listener):
             shown = section.charts[: self.max_figures]
             self._health = record, section, {id(c): drawing.draw(c, False).svg for c in shown}
         _, own, drawn_too = self._health if record and self._health else (None, None, {})
+        best = next(iter(self.findings(_FIT)), None)
+        is_best = best and best["stem"].startswith("best/") and "epoch" in best
+        mark = (best["epoch"], best["step"] + 1) if best and is_best else None
+        curves = list(learning.charts(self._history, mark))
+        svgs |= {id(each): drawing.draw(each, False).svg for each in curves[: self.max_figures]}
         title = f"{type(trainer.lightning_module).__name__} report"
         title += f": {printable(name)}" if (name := run_name(trainer)) else ""
-        html = page.render(title, passes, own, svgs | drawn_too)
-        trackers.send_page(trainer.loggers, html, passes)
+        began = time.strftime("%Y-%m-%d at %H:%M", time.strptime(self._name[:15], _TIME))
+        latest = next(filter(None, map(self.findings, _IN_PAGE_ORDER)), [])
+        said = summary.sentences(trainer, began, latest, self._history)
+        html = page.render(title, said, curves, passes, own, svgs | drawn_too)
+        alarm = [own.alarm] if own and own.alarm else []
+        trackers.send_page(trainer.loggers, html, passes, summary.as_markdown([*alarm, *said]))
         path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)
         files, target = fsspec.url_to_fs(path)
         files.makedirs(os.path.dirname(target), exist_ok=True)
@@ -167,9 +193,14 @@ class MetricReport(Listener):
         }  # A copy's charts have other ids.
 
     def state_dict(self) -> dict[str, Any]:
-        """The best validation epoch's findings."""
+        """The best validation epoch's findings, and the learning curves."""
         best = json.dumps(self._found.get(_FIT, {}), separators=(",", ":"))
-        return {"version": STATE_VERSION, "name": self._name, "best": best}
+        return {
+            "version": STATE_VERSION,
+            "name": self._name,
+            "best": best,
+            "curves": json.dumps(self._history),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint. Evaluating an earlier one keeps what the whole fit found."""
@@ -177,6 +208,7 @@ class MetricReport(Listener):
         if self._call == _FIT or state_dict["name"] != self._name or not self.findings(_FIT):
             self._start_afresh()
             self._name, self._found[_FIT] = state_dict["name"], json.loads(state_dict["best"])
+            self._history = json.loads(state_dict.get("curves", "{}"))
 
 
 def _findings(
@@ -200,6 +232,7 @@ def _findings(
         title=printable(title),
         about=printable(about),
         step=logger_step(trainer),
+        epoch=results.epoch,
         level=spec.intervals,
         lines=[*verdicts.lines(results, heads), *verdicts.modules_lines(results)],
         heads=[_of_head(head, spec.classes.get(head.name), from_logits) for head in heads],
@@ -209,7 +242,10 @@ def _findings(
 def _of_head(
     head: HeadResults, classes: Sequence[str] | None, from_logits: bool | str | None
 ) -> HeadFindings:
+    counts = head.class_counts
+    names = tables.names_for(classes, len(counts.tp)) if counts else ()
     return HeadFindings(
+        summary=[] if head.nans else [*weakest.sentences(head, names), *cutoffs.advice(head)],
         route=list(head.name),
         notes=verdicts.notes(head),
         charts=charts.charts(head, classes, from_logits),

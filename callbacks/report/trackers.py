@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from lightmeter.callbacks.report.findings import Findings, HeadFindings, Table
 from lightmeter.loggers import MLflowLogger
+from lightmeter.loggers.mlflow.tags import DESCRIPTION
 
 PAGE = "report.html"
 
@@ -26,7 +27,7 @@ def send_figures(loggers: Iterable[Logger], found: Findings, pngs: Mapping[int, 
     from PIL import Image
 
     drawn = [
-        (_path(found, head, chart["name"]), pngs[id(chart)])
+        (_path(found, head, _folder(chart["name"])), pngs[id(chart)])
         for head in found["heads"]
         for chart in head["charts"]
         if id(chart) in pngs
@@ -41,11 +42,15 @@ def send_figures(loggers: Iterable[Logger], found: Findings, pngs: Mapping[int, 
                 logger.experiment.add_image(tag, pixels, found["step"], dataformats="HWC")
 
 
-def send_page(loggers: Iterable[Logger], page: str, passes: Sequence[Findings]) -> None:
-    """Send the page and its tables to MLflow."""
+def send_page(
+    loggers: Iterable[Logger], page: str, passes: Sequence[Findings], summary: str
+) -> None:
+    """Send the page and its tables to MLflow, and make its summary the run's description."""
     for logger in loggers:
         if isinstance(logger, MLflowLogger):
             logger.log_file(page, PAGE)
+            given = (logger.tags or {}).get(DESCRIPTION)
+            logger.set_tags({DESCRIPTION: f"{given}\n\n{summary}" if given else summary})
             tables = dict(_tables(passes))
             for path, table in tables.items():
                 logger.log_file(_as_json(table), path)

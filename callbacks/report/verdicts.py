@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from lightmeter.callbacks.monitor.keys import Results, worst_group
-from lightmeter.callbacks.report.findings import Line, count_text, printable, score_text
-from lightmeter.callbacks.report.heads import HeadResults, decisions
+from lightmeter.callbacks.report import cutoffs, glossary
+from lightmeter.callbacks.report.findings import Line, Verdict, count_text, printable, score_text
+from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.metrics import Direction, Score
 
 _ROUNDING = 1e-6
@@ -33,6 +34,7 @@ def lines(results: Results, heads: list[HeadResults]) -> list[Line]:
             is_estimate=bool(guess and guess[1]),
             verdict=_verdict(score, guess[0]) if score and guess else "",
             worst_group=_worst_group(score) if score else "",
+            about=glossary.about(score.metric) if score else "",
         )
         found.append(line)
     return found
@@ -58,16 +60,7 @@ def notes(head: HeadResults) -> list[str]:
     """Sentences on a head's errors."""
     if head.nans:
         return [f"{count_text(head.nans)} predictions are NaN."]
-    found = list(_on_averages(head))
-    for statistic in filter(head.summary, decisions(head.metrics)):
-        tp, fp, fn, _ = (float(count.sum()) for count in head.summary(statistic))
-        cut = statistic.threshold
-        at = "each task's threshold" if isinstance(cut, tuple) else f"threshold {cut:.3g}"
-        found.append(
-            f"{count_text(fn)} of {count_text(tp + fn)} positives missed at {at}; "
-            f"false alarms: {count_text(fp)}."
-        )
-    return found
+    return [*_on_averages(head), *cutoffs.misses(head)]
 
 
 def _on_averages(head: HeadResults) -> Iterator[str]:
@@ -84,7 +77,7 @@ def _on_averages(head: HeadResults) -> Iterator[str]:
         yield " ".join(f"{words}: {', '.join(names)}." for words, names in by_sentence.items())
 
 
-def _verdict(score: Score, guess: float) -> Literal["better", "no better", "unbeatable", ""]:
+def _verdict(score: Score, guess: float) -> Verdict:
     # Losing to it says nothing about a model. Per sample, false alarms in empty rows may cost it.
     if score.metric.is_unbeatable and (guess == 1 or not score.metric.per_sample):
         return "unbeatable"
@@ -94,6 +87,8 @@ def _verdict(score: Score, guess: float) -> Literal["better", "no better", "unbe
         wins = score.value > guess + _ROUNDING * max(abs(guess), 1)
     else:  # Errors have units, so they may rightly be tiny.
         wins = score.value < guess - _ROUNDING * abs(guess)
+    if wins and score.interval and score.interval[0] <= guess <= score.interval[1]:
+        return "not clearly better"
     return "better" if wins else "no better"
 
 

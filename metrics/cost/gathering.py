@@ -16,11 +16,9 @@ from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.kernels import arrays, sums
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
-from lightmeter.metrics.maths import ratio, sigmoid
+from lightmeter.metrics.maths import ratio
 from lightmeter.metrics.statistics import State, Statistic
-from lightmeter.metrics.statistics.sums import bin_of
-
-COST_STEPS = 100
+from lightmeter.metrics.statistics.steps import count_steps, step_of
 
 
 def values_of(cells: Cells, parameters: Parameters) -> Values:
@@ -121,7 +119,7 @@ class Priced(Statistic):
 
 @dataclass(frozen=True)
 class ThresholdCosts(Priced):
-    """Per lane, the mean cost of acting at or above each of some even thresholds from 0 to 1.
+    """Per lane, the mean cost of acting at or above each of the `steps.edges`.
 
     The first is the cost of acting on everybody, and the last that of acting on nobody.
     """
@@ -132,10 +130,29 @@ class ThresholdCosts(Priced):
         costs, positive = self.costs(cells), arrays.real(cells.targets)
         acted = positive * costs.tp + (1 - positive) * costs.fp
         passed = positive * costs.fn + (1 - positive) * costs.tn
-        chance = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
-        extra = cells.histogram(bin_of(chance, COST_STEPS), COST_STEPS, acted - passed)
+        steps = count_steps(cells.tasks)
+        extra = cells.histogram(
+            step_of(cells.inputs, self.from_logits, steps), steps, acted - passed
+        )
         return {"extra": extra, "nobody": cells.sum(passed), "weight": cells.support}
 
     def finish(self, state: State) -> Array:
         above = np.pad(state["extra"], [(0, 0), (0, 1)])[:, ::-1].cumsum(1)[:, ::-1]
         return ratio(state["nobody"][:, None] + above, state["weight"][:, None], np.nan)
+
+
+@dataclass(frozen=True)
+class OutcomeCosts(Priced):
+    """The mean cost of each outcome, over the rows that could have it."""
+
+    def from_batch(self, cells: Cells) -> State:
+        positive = arrays.real(cells.targets)
+        rows = Costs(tp=positive, fn=positive, fp=1 - positive, tn=1 - positive)._asdict()
+        state = {
+            name: cells.sum(rows[name] * cost) for name, cost in self.costs(cells)._asdict().items()
+        }
+        return state | {f"{name} rows": cells.sum(own) for name, own in rows.items()}
+
+    def finish(self, state: State) -> dict[str, float]:
+        totals = {name: value.sum(keepdims=True) for name, value in state.items()}
+        return {k: float(ratio(totals[k], totals[f"{k} rows"], np.nan)[0]) for k in Costs._fields}

@@ -8,7 +8,7 @@ from typing import Any
 from typing_extensions import Self
 
 from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
-from lightmeter.metrics.cost.gathering import ParameterMeans, Priced, ThresholdCosts
+from lightmeter.metrics.cost.gathering import OutcomeCosts, ParameterMeans, Priced, ThresholdCosts
 from lightmeter.metrics.cost.matrix import CostMatrix
 from lightmeter.metrics.cost.parameters import Parameters
 from lightmeter.metrics.cost.strategies import as_strategy
@@ -113,6 +113,10 @@ class CostMetric(BaseMetric):
         if is_declared and any(isinstance(each, Priced) for each in self.statistics()):
             return ThresholdCosts(self.reader, self._pricing, self.from_logits)
         return None
+
+    def outcome_costs(self) -> Statistic:
+        """The statistic of what each outcome costs, for a metric that has `threshold_costs`."""
+        return OutcomeCosts(self.reader, self._pricing)
 
     def guess_statistics(self) -> Sequence[Statistic]:
         means, first, *rest = self.statistics()

@@ -24,6 +24,7 @@ from lightmeter.metrics.statistics.scores import (
     KeptPairs,
     KeptScores,
 )
+from lightmeter.metrics.statistics.steps import SteppedScores
 from lightmeter.metrics.statistics.sums import Calibration, DefinedMeans, LabelMean, Mean
 from lightmeter.metrics.statistics.worst import WorstRows
 
@@ -58,6 +59,7 @@ __all__ = [
     "ScoreRange",
     "State",
     "Statistic",
+    "SteppedScores",
     "ValueSample",
     "WorstRows",
 ]

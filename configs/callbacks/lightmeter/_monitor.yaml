@@ -25,4 +25,5 @@ metrics:
   prefix: ""
   prog_bar: [train/loss_step, val/loss]
   x_axis: step
+  all_keys: false # true also logs each class's values
   drop_padding: true

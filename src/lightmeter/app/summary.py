@@ -18,14 +18,15 @@ from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.monitor.choices import STAGES
 from lightmeter.callbacks.monitor.keys import MOVED
 from lightmeter.callbacks.monitor.monitor import MetricMonitor, monitors_in
-from lightmeter.callbacks.report import verdicts
+from lightmeter.callbacks.report import cutoffs, verdicts
 from lightmeter.callbacks.report.findings import Line, guess_text, printable, score_text
 from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.callbacks.report.report import MetricReport
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
+from lightmeter.loggers.headlines import is_threshold
 
 WIDTH = 80
-_MARKS = {"no better": "! ", "unbeatable": "* "}
+_MARKS = {"no better": "! ", "not clearly better": "? ", "unbeatable": "* "}
 
 
 def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
@@ -53,7 +54,8 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
                 lines[line["name"]] = line
             for head in heads:
                 place = printable(results.stem + "/".join(head.name)).removesuffix("/")
-                notes += [f"{place}: {note}" for note in verdicts.notes(head)]
+                tuned = cutoffs.advice(head) if head.tuning else []
+                notes += [f"{place}: {note}" for note in (*verdicts.notes(head), *tuned)]
     console = Console(markup=False, highlight=False, emoji=False, width=WIDTH)
     if rows:
         levels = {level for monitor in monitors if (level := monitor.specs["test"].intervals)}
@@ -65,6 +67,8 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
         legend = [f"constant: what the best constant guess gets on {judged[0].stage}."]
         if any(line["verdict"] == "unbeatable" for line in lines.values()):
             legend.append("* Not judged: some constant is always perfect at it.")
+        if any(line["verdict"] == "not clearly better" for line in lines.values()):
+            legend.append("? Not clearly better: the interval holds the constant's score.")
         if any(line["is_estimate"] for line in lines.values()):
             legend.append("~ Estimated from a sample of the rows.")
         console.print("\n".join(legend), style="dim")
@@ -90,7 +94,7 @@ def _rows(
     rows: dict[str, dict[str, float]] = {}
     for key, value in values.items():
         stage, name = _stage_and_name(key, monitors)
-        if stage and not name.endswith(("_step", "_ci_low", "_ci_high")):
+        if stage and not name.endswith(("_step", "_ci_low", "_ci_high")) and not is_threshold(key):
             rows.setdefault(printable(name), {})[stage] = float(value)
     return rows
 
