@@ -107,7 +107,9 @@ class BestMetrics(Listener):
 
     def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Judge a validation."""
-        self.judge(trainer, results[0].stage)
+        if self.judge(trainer, results[0].stage):  # Only by now are this monitor's cut-offs tuned.
+            self.values |= _thresholds(results)
+            self._publish(trainer, "val")
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Judge a training key, once the module has had its say."""
@@ -157,7 +159,9 @@ class BestMetrics(Listener):
     def _keep(self, trainer: Trainer) -> None:
         self.results = [each for _, each in _results(trainer, "train", "val")]
         # The earlier best's values must not stand in for any that this epoch lacks.
-        values = dict.fromkeys(self.values, math.nan) | {"best/epoch": float(trainer.current_epoch)}
+        values = {key: math.nan for key in self.values if not is_threshold(key)}
+        values["best/epoch"] = float(trainer.current_epoch)
+        values |= _thresholds(self.results if self._stage == "train" else ())
         values |= _values(trainer, "train") | _values(trainer, "val")
         own = lightning.logged_by_module(trainer) if self._stage == "train" else {}
         own[self.monitor] = float(trainer.callback_metrics[self.monitor])
@@ -172,9 +176,9 @@ class BestMetrics(Listener):
         specs = [monitor.specs["train"] for monitor in monitors_in(callbacks_of(trainer))]
         starts = tuple(f"best/{move}{s.prefix}train/" for s in specs for move in ("", MOVED))
         crowding = {
-            f"best/{move}{spec.stem}{'/'.join(member.name)}"
+            f"best/{move}{spec.stem}{'/'.join(name)}"
             for spec in specs
-            for member in (() if spec.all_keys else spec.members)
+            for name in (() if spec.all_keys else [["loss"], *(each.name for each in spec.members)])
             for move in ("", MOVED)
         } - {f"best/{self.monitor}", *self._late}
         values = {
@@ -220,8 +224,13 @@ def _values(trainer: Trainer, stage: str) -> dict[str, float]:
     for poster, each in _results(trainer, stage):
         found |= {k: v for k, v in each.headlines.items() if k.endswith("/loss")}
         found |= poster.ours(trainer, each.headlines) | each.modules_own
-        found |= {key: value for key, value in each.breakdowns.items() if is_threshold(key)}
     return {f"best/{key}": value for key, value in found.items()}
+
+
+def _thresholds(results: Iterable[Results]) -> dict[str, float]:
+    return {
+        f"best/{k}": v for each in results for k, v in each.breakdowns.items() if is_threshold(k)
+    }
 
 
 def is_improvement(trainer: Trainer, results: Sequence[Results]) -> bool:

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities.data import _extract_batch_size
 from torch import Tensor
 from typing_extensions import Self
 
+from lightmeter.loggers.headlines import stage_of
 from lightmeter.metrics.ranks import Ranks
 from lightmeter.naming import Spellchecked
 
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 else:  # The Trainer of pytorch_lightning 2.5 takes only callbacks of its own class.
     from pytorch_lightning import Callback as _TwinCallback
 
+_COUNTERS = ("step", "epoch", "global_step")  # by which the latest checkpoints are kept
 _EVERY_STEP = (
     *("on_train_batch_start", "on_before_zero_grad", "on_before_backward", "on_after_backward"),
     *("on_before_optimizer_step", "on_train_batch_end"),
@@ -89,6 +91,23 @@ def model_checkpoints(trainer: Trainer) -> list[ModelCheckpoint]:
     """The trainer's, known by an attribute: `pytorch_lightning` has a class of its own."""
     callbacks: list[Any] = trainer.checkpoint_callbacks
     return [callback for callback in callbacks if hasattr(callback, "save_top_k")]
+
+
+def validation_key(trainer: Trainer) -> tuple[str, str] | None:
+    """The first that a `ModelCheckpoint` or an `EarlyStopping` monitors, and its mode.
+
+    A key that names no stage will do, if none names validation.
+    """
+    choosers: list[Any] = [*model_checkpoints(trainer), *trainer.early_stopping_callbacks]
+    keys = [(e.monitor, e.mode) for e in choosers if e.monitor not in (None, *_COUNTERS)]
+    return next(
+        (each for stage in ("val", None) for each in keys if stage_of(each[0]) == stage), None
+    )
+
+
+def weights_to_save(trainer: Trainer) -> dict[str, Any]:
+    """Those of a checkpoint, into which a callback may put averaged ones. All ranks must ask."""
+    return dict(trainer._checkpoint_connector.dump_checkpoint(weights_only=False)["state_dict"])
 
 
 def default_checkpoint_dir(trainer: Trainer) -> str:

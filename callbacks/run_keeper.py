@@ -24,6 +24,7 @@ class RunKeeper(LightCallback):
         self._holding = False
         self._step_is_borrowed = False
         self._name: str | None = None
+        self.is_in_sweep = False  # `RunRecorder` says so.
 
     def name_runs(self, trainer: Trainer, name: str) -> None:
         """Give one name to the runs that have not started. For another callback's `setup`."""
@@ -65,7 +66,7 @@ class RunKeeper(LightCallback):
         before = lightning.default_checkpoint_dir(trainer)
         for name, logger in loggers.items():
             if name in state["runs"]:
-                position = checkpoint["global_step"], self._call, state["step"]
+                position = checkpoint["global_step"], self._call, state["step"], self.is_in_sweep
                 logger.restore(Origin(state["runs"][name], *position))
         if self._name:
             self.name_runs(trainer, self._name)

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
+from lightmeter.callbacks.best import BestMetrics
 from lightmeter.callbacks.lightning import callbacks_of, hand_back
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
@@ -130,9 +131,9 @@ class ThresholdTuner(Listener):
             for each in shown if name in self.thresholds else ():
                 key, cuts = each.stem + "/".join([*head, "tuned/threshold"]), self.thresholds[name]
                 keys = [f"{key}_by_task/{task}" for task in template.task_names]
-                each.breakdowns.update(
-                    zip(keys if cuts[1:] else [key], map(float, cuts), strict=True)
-                )
+                logged = dict(zip(keys if cuts[1:] else [key], map(float, cuts), strict=True))
+                if spec.stage == "val" or spec.all_keys or not _are_the_best(trainer, logged):
+                    each.breakdowns.update(logged)
                 rows, counts = self._rows.get(name), self._counts(spec, head, template)
                 each.tunings[head] = Tuning(
                     cuts, template.from_logits, self.objective, rows, counts
@@ -178,3 +179,10 @@ class ThresholdTuner(Listener):
             name: [p if score is None else ExactThreshold(p, score) for p, score in pairs]
             for name, pairs in state_dict["thresholds"].items()
         }
+
+
+def _are_the_best(trainer: Trainer, thresholds: dict[str, float]) -> bool:
+    """Whether a test's thresholds stand under `best/` already."""
+    twins = {f"best/{key.replace('test/', 'val/', 1)}": cut for key, cut in thresholds.items()}
+    judges = (each for each in callbacks_of(trainer) if isinstance(each, BestMetrics))
+    return any(twins.items() <= each.values.items() for each in judges)

@@ -9,6 +9,7 @@ from typing import Any
 
 from lightmeter.comparison.pairs import Comparison, compare
 from lightmeter.comparison.settings import LEVEL, Mean, Standings, rank
+from lightmeter.loggers.mlflow.sweeps.description import runs_text
 
 _LONGEST_PARAM = 40
 
@@ -60,13 +61,12 @@ def _sweep(found: Standings) -> Iterable[str]:
     end = "lowest" if found.mode == "min" else "highest"
     yield _printable(f"{found.name}, from the {end} mean of {found.key}")
     rows = [["setting", "runs", *found.shown]]
-    for setting, finished, runs, metrics in found.places:
+    for setting, scored, runs, metrics in found.places:
         name = " ".join(f"{key}={value}" for key, value in setting.items()) or "all"
-        count = str(runs) if finished == runs else f"{finished} of {runs}"
-        rows.append([name, count, *(_mean(metrics[key]) for key in found.shown)])
+        rows.append([name, runs_text(scored, runs), *(_mean(metrics[key]) for key in found.shown)])
     yield from _table(rows)
     yield ""
-    if any(each.finished > 1 for each in found.places):
+    if any(each.scored > 1 for each in found.places):
         yield f"In brackets is the {100 * LEVEL:g}% interval of the mean over the runs."
 
 

@@ -13,6 +13,7 @@ from lightmeter.loggers.headlines import is_headline, is_of_the_test
 from lightmeter.loggers.replicates import Resampled
 
 _ROUNDING = 1e-6  # The same weights may differ by so much on another device or batch size.
+_FEWEST_ROWS = 20  # With fewer, a bootstrap is too sure of itself.
 
 
 class Difference(NamedTuple):
@@ -58,12 +59,13 @@ def compare(
     with Runs.at(tracking_uri, experiment) as store:
         runs = store.find(str(a)), store.find(str(b))
         keys = narrowed(_shared_keys(*runs), metrics)
-        first, second = (_of_latest_test(run, store.replicates(run)) for run in runs)
+        values = [store.latest(run, keys) for run in runs]
+        first, second = map(_of_latest_test, values, map(store.replicates, runs))
     paired = [key for key in keys if key in first and key in second]
     level = max((each[key].level for key in paired for each in (first, second)), default=None)
     found, unjudged = {}, defaultdict(list)
     for key in keys:
-        x, y = (run.data.metrics[key] for run in runs)
+        x, y = (own[key] for own in values)
         found[key] = Difference(x, y, y - x)
         if level and key in paired and first[key].rows == second[key].rows:
             found[key] = difference(first[key], second[key], level)
@@ -73,8 +75,8 @@ def compare(
         f"{'There is no verdict' if own == keys else 'No verdict on ' + ', '.join(own)}: {reason}"
         for reason, own in unjudged.items()
     ]
-    x, y = (run.data.params for run in runs)
-    params = {key: (x.get(key), y.get(key)) for key in sorted(x | y) if x.get(key) != y.get(key)}
+    old, new = (run.data.params for run in runs)
+    params = {k: (old.get(k), new.get(k)) for k in sorted(old | new) if old.get(k) != new.get(k)}
     return Comparison(runs[0].info.run_name, runs[1].info.run_name, level, found, params, notes)
 
 
@@ -82,6 +84,10 @@ def difference(a: Resampled, b: Resampled, level: float) -> Difference:
     """The percentile interval of the paired replicates' differences, and what it says of `b`."""
     gains = np.array([y - x for x, y in zip(a.replicates, b.replicates, strict=False)])
     gains, plain = gains[~np.isnan(gains)], Difference(a.value, b.value, b.value - a.value)
+    worst = (math.inf if a.mode == "min" else -math.inf) if a.mode else math.nan
+    has_failed = [math.isnan(each.value) or each.value == worst for each in (a, b)]
+    if has_failed[0] != has_failed[1]:  # A model that has diverged must not pass a check.
+        return plain._replace(verdict="worse" if has_failed[1] else "better")
     if not len(gains) or math.isnan(plain.difference):
         return plain
     tails = [(1 - level) / 2, (1 + level) / 2]
@@ -89,7 +95,7 @@ def difference(a: Resampled, b: Resampled, level: float) -> Difference:
     if a.mode is None or a.mode != b.mode:
         return plain._replace(low=low, high=high)
     margin = _ROUNDING * min(abs(a.value), abs(b.value))
-    if low <= margin and high >= -margin:
+    if (low <= margin and high >= -margin) or a.size < _FEWEST_ROWS:
         return plain._replace(low=low, high=high, verdict="unclear")
     is_better = (low > 0) == (a.mode == "max")
     return plain._replace(low=low, high=high, verdict="better" if is_better else "worse")
@@ -111,9 +117,10 @@ def _shared_keys(*runs: Any) -> list[str]:
     return sorted(first & second)
 
 
-def _of_latest_test(run: Any, stored: Iterable[tuple[str, Resampled]]) -> dict[str, Resampled]:
+def _of_latest_test(
+    shown: dict[str, float], stored: Iterable[tuple[str, Resampled]]
+) -> dict[str, Resampled]:
     """A run may have been tested several times. Its values show which replicates are theirs."""
-    shown = run.data.metrics
     return {
         key: each
         for key, each in stored

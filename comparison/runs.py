@@ -1,8 +1,9 @@
 """Finds runs by id or name, and reads what they stored."""
 
+import os
 import re
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from mlflow.entities import Run, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+from sqlalchemy.exc import SQLAlchemyError
 
 from lightmeter import naming
 from lightmeter.loggers import replicates
@@ -18,6 +20,7 @@ from lightmeter.loggers.mlflow import tags, uris
 from lightmeter.loggers.mlflow.failures import Failure
 from lightmeter.loggers.mlflow.keys import mlflow_key
 from lightmeter.loggers.mlflow.store import Store
+from lightmeter.loggers.mlflow.sweeps.ranking import unclamped
 
 
 class Runs:
@@ -30,7 +33,10 @@ class Runs:
     @contextmanager
     def at(cls, tracking_uri: str | None, experiment: str | None) -> Iterator["Runs"]:
         """The store is the loggers' default. Its errors come without its password."""
-        uri = uris.resolve(tracking_uri and str(tracking_uri), Path.cwd())
+        is_file = tracking_uri and os.path.isfile(tracking_uri)
+        uri = uris.resolve(
+            tracking_uri and f"{'sqlite:///' * bool(is_file)}{tracking_uri}", Path.cwd()
+        )
         if missing := uris.missing_database(uri):
             raise ValueError(
                 f"There is no store at {missing}. Give the tracking URI that the runs were logged "
@@ -38,7 +44,7 @@ class Runs:
             )
         try:
             yield cls(uri, experiment)
-        except (MlflowException, OSError) as error:
+        except (MlflowException, OSError, SQLAlchemyError) as error:
             failure, address = Failure.of(error, uri), uris.without_secrets(uri)
             raise ConnectionError(f"MLflow at {address}: {failure.text} {failure.cure}") from None
 
@@ -64,8 +70,8 @@ class Runs:
         if found[1:]:
             ids = [f"{r.info.run_id} in {experiments[r.info.experiment_id]!r}" for r in found[:10]]
             raise ValueError(
-                f"{len(found)} runs are called {wanted!r}. Give the experiment too, or one of "
-                "their ids, of which the newest is first:\n  " + "\n  ".join(ids)
+                f"{len(found)} runs are called {wanted!r}. Give one of their ids, of "
+                "which the newest is first:\n  " + "\n  ".join(ids)
             )
         return found[0]
 
@@ -82,9 +88,20 @@ class Runs:
         own = parent.info
         return self._store.tagged(own.experiment_id, tags.PARENT, own.run_id, ViewType.ACTIVE_ONLY)
 
+    def latest(self, run: Run, keys: Sequence[str]) -> dict[str, float]:
+        """The values that were logged last. MLflow shows those of the highest step instead."""
+
+        def last(key: str) -> Any:
+            points = self._store.client.get_metric_history(run.info.run_id, key)
+            return max(points, key=lambda point: point.timestamp)
+
+        shown = {each.key: each for each in run.data.to_proto().metrics}
+        is_stale = last(keys[0]).timestamp > shown[keys[0]].timestamp
+        return {key: unclamped((last(key) if is_stale else shown[key]).value) for key in keys}
+
     def replicates(self, run: Run) -> Iterator[tuple[str, replicates.Resampled]]:
         """Those of each of the run's tests, by key."""
-        files = get_artifact_repository(run.info.artifact_uri, self._store.uri)
+        files: Any = get_artifact_repository(run.info.artifact_uri, self._store.uri)
         with tempfile.TemporaryDirectory() as folder:
             for file in files.list_artifacts(replicates.FOLDER):
                 files._download_file(

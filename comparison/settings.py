@@ -23,10 +23,10 @@ class Mean(NamedTuple):
 
 
 class Place(NamedTuple):
-    """One setting: what varied, how many of its runs finished, and their scores by key."""
+    """One setting: what varied, how many of its runs count, and their scores by key."""
 
     setting: dict[str, str]
-    finished: int
+    scored: int
     runs: int
     metrics: dict[str, Mean]
 
@@ -63,12 +63,17 @@ def rank(
         )
     keys = list(dict.fromkeys([ranking.key, *narrowed(ranking.headlines(), metrics)]))
     places = [
-        Place(s.values, len(s.finished), len(s.runs), {key: _mean(s.spread(key)) for key in keys})
+        Place(
+            s.values,
+            s.spread(ranking.key).runs,
+            len(s.runs),
+            {key: _mean(s.spread(key)) for key in keys},
+        )
         for s in ranking.settings
     ]
     notes = [description.tally(ranking)]
     if ranking.leader is None:
-        notes.append(f"No finished run has a value of {ranking.key}, so there is no winner.")
+        notes.append(description.no_winner(ranking.key))
     elif all(each.runs == 1 for each in places):
         notes.append("With one run of each setting there are no intervals. Sweep over `seed` too.")
     shown = keys if metrics else description.shown_keys(ranking)

@@ -7,7 +7,10 @@ _FAMILY = re.compile(
     re.DOTALL,
 )
 _NO_SCORE = re.compile("(^|/)(support|tuned/threshold)$|_step$")
-_OF_THE_TEST = re.compile("(?!best/)(.*/)?test[/_]", re.DOTALL)
+_HASH = re.compile("__[0-9a-f]{10}$")  # of a key that MLflow would refuse
+_STAGES = {"train": "train", "training": "train", "test": "test"} | dict.fromkeys(
+    ["val", "valid", "validation", "dev", "eval"], "val"
+)
 
 
 def headline_of(key: str) -> str:
@@ -17,6 +20,7 @@ def headline_of(key: str) -> str:
 
 def is_headline(key: str) -> bool:
     """Whether the key is that of a whole epoch's score."""
+    key = _HASH.sub("", key)
     return headline_of(key) == key and not _NO_SCORE.search(key)
 
 
@@ -25,6 +29,11 @@ def is_threshold(key: str) -> bool:
     return headline_of(key).endswith("/tuned/threshold")
 
 
+def stage_of(key: str) -> str | None:
+    """The stage, by the first word in a key that names one."""
+    return next(filter(None, map(_STAGES.get, re.findall("[a-z]+", key.lower()))), None)
+
+
 def is_of_the_test(key: str) -> bool:
     """Such as `test/f1`, `ema/test/f1`, or a module's own `test_f1`."""
-    return bool(_OF_THE_TEST.match(key))
+    return stage_of(key) == "test"

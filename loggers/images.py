@@ -18,7 +18,7 @@ def as_picture(image: Any) -> Image.Image:
         )
         image = Image.open(file)
     if isinstance(image, Image.Image):
-        if image.mode not in ("F", "I", "I;16"):
+        if image.mode[0] not in "FI":
             return image.convert("RGBA" if image.has_transparency_data else "RGB")
     elif is_tensor := isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
@@ -37,15 +37,19 @@ def _of_array(array: Any, channels_first: bool) -> Image.Image:
             "or join them into one. For a file, pass PIL.Image.open(path)."
         )
     axis = axes[0] if channels_first and array.ndim > 2 else axes[-1]
-    pixels = _as_bytes(np.moveaxis(pixels, axis, 2))
+    pixels = np.moveaxis(pixels, axis, 2)
+    parts = [pixels[..., :3], pixels[..., 3:]] if pixels.shape[2] == 4 else [pixels]  # and alpha
+    pixels = np.concatenate([_as_bytes(each, is_mask=pixels.shape[2] == 1) for each in parts], 2)
     return Image.fromarray(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels)
 
 
-def _as_bytes(pixels: Any) -> Any:
+def _as_bytes(pixels: Any, is_mask: bool) -> Any:
     finite = pixels[np.isfinite(pixels)]
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
-    top = 255 if pixels.dtype.kind in "iu" and high > 1 else 1  # A mask of 0 and 1 is to be seen.
-    if low > -0.001 and high < top + 0.001:
+    top = 255 if pixels.dtype.kind in "iu" and (high > 1 or not is_mask) else 1
+    if low >= -0.001 * high and high < top + 0.001:
         low, high = 0, top
+    elif low == high:
+        low = min(low, 0)
     scaled = np.nan_to_num((pixels.astype(np.float64) - low) / (high - low or 1))
     return (scaled.clip(0, 1) * 255).round().astype(np.uint8)

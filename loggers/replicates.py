@@ -17,6 +17,7 @@ class Resampled(NamedTuple):
     mode: str | None  # "min" or "max", if either is better
     level: float  # of its interval
     rows: str  # a hash of their ids, targets and weights
+    size: int  # their number
     replicates: Sequence[float]
 
 

@@ -35,6 +35,7 @@ class Origin:
     global_step: int
     stage: str
     step: int  # the loggers'
+    is_for_a_sweep: bool = False  # whose jobs may start from a finished run, and must not take it
 
     @property
     def training(self) -> bool:
@@ -269,7 +270,11 @@ class ResumableLogger(Logger):
         with self._guard():
             folder = self._folder_of(origin.run)
             if folder and folder.claim():
-                if not (origin.training and folder.finished_beyond(origin.global_step)):
+                is_foreign = origin.is_for_a_sweep and not self._is_current(origin.run)
+                if not (
+                    origin.training
+                    and folder.finished_beyond(-1 if is_foreign else origin.global_step)
+                ):
                     self._folder = folder
                     return True
                 folder.release()

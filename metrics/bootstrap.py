@@ -35,6 +35,7 @@ class Replicates(NamedTuple):
 
     values: HostArray
     rows: str
+    size: int  # their number
 
     def interval(self, level: float) -> tuple[float, float]:
         """The percentile interval of those that are defined."""
@@ -61,7 +62,7 @@ class Bootstrap:
         members = [each for each in members if each.metric.has_lanes and not each.metric.is_count]
         extra = [(each.head, _fingerprint(each)) for each in members]
         self.snapshot = Snapshot.empty(members, BUCKETS, extra)
-        self._salt, self._first_id = int(mixed(np.array([seed + 1]))[0]), rank << 40
+        self._salt, self._first_id = np.asarray(mixed(np.array([seed + 1]))).item(), rank << 40
         self._seen: dict[Name, int] = {}
         self._sizes: dict[Name, Any] = {}  # of the buckets, in rows
 
@@ -105,7 +106,9 @@ class Bootstrap:
             values = _replicates(snapshot, name, states, self._salt)
             for member in head.members:
                 rows = int(snapshot.summary(name, _fingerprint(member))["hash"]) % 2**64
-                found[member.name] = Replicates(values[member.name], f"{rows:016x}")
+                found[member.name] = Replicates(
+                    values[member.name], f"{rows:016x}", int(sizes[name].sum())
+                )
         return found
 
     def intervals(self, level: float = 0.95) -> dict[Name, tuple[float, float]]:

@@ -86,11 +86,11 @@ def epoch_results(
         if level and (own := replicates.get(name)):
             score.interval, direction = own.interval(level), direction_of(score.metric)
             mode, values = direction.value if direction else None, own.values.tolist()
-            results.resampled[key] = Resampled(score.value, mode, level, own.rows, values)
+            results.resampled[key] = Resampled(score.value, mode, level, own.rows, own.size, values)
         results.headlines.update(_scalars(key, _by_class(score.value, classes.get(head))))
         results.breakdowns.update(_parts(key, score, classes.get(head), all_keys))
         support = stem + "/".join([*head, "support"])
-        if score.support is not None and (all_keys or stage != "train"):
+        if score.support is not None:
             results.breakdowns.setdefault(support, score.support)
         for kind, parts in (("task", score.support_by_task), ("group", score.support_by_group)):
             results.breakdowns.update(_scalars(f"{support}_by_{kind}", parts))

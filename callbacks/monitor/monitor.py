@@ -61,7 +61,7 @@ class MetricMonitor(LightCallback):
         prog_bar: Keys or patterns to show on the progress bar; True for all.
         x_axis: "step", or "epoch" to put epoch values at the epoch's number.
         all_keys: Whether to log the keys that would crowd a dashboard too: each class's values,
-            training's support, and the best epoch's training metrics.
+            the best epoch's training values, and a test's threshold if it is that epoch's.
         drop_padding: Whether to take the rows that a distributed sampler repeats out of
             evaluation batches.
     """

@@ -5,6 +5,7 @@ import re
 import signal
 import textwrap
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,9 +25,9 @@ from lightmeter.callbacks.recorder import hydra_job, provenance
 from lightmeter.callbacks.recorder.sweep import Sweep, current_sweep
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers import MLflowLogger, TensorBoardLogger
-from lightmeter.loggers.headlines import is_of_the_test
 from lightmeter.loggers.inputs import flatten
 from lightmeter.loggers.mlflow.sweeps.ranking import REPEATS, Trial
+from lightmeter.loggers.run_folder import RunFolder
 
 _WIRING = ("callbacks/", "logger/")  # The config has these, and as params they would bury the rest.
 
@@ -59,6 +60,15 @@ class RunRecorder(LightCallback):
         refuse_sweep_under_ddp(trainer)
         if keeper := keep_runs(trainer):
             keeper.name_runs(trainer, self._name(trainer))
+            keeper.is_in_sweep = self.sweep is not None
+        journals = (e.journal_dir for e in trainer.loggers if isinstance(e, MLflowLogger))
+        is_new_fit = stage == "fit" and not (self._recorded or trainer.global_step)
+        if self.sweep and is_new_fit and any(RunFolder(each).is_finished() for each in journals):
+            warnings.warn(
+                "This logger has a finished run already, so the parent counts both trainings as "
+                "one run. Make a new logger for each fold or seed.",
+                stacklevel=1,
+            )
 
     def _name(self, trainer: Trainer) -> str:
         if self.sweep is None:
@@ -67,7 +77,7 @@ class RunRecorder(LightCallback):
         own = {str(k): v for each in owners for k, v in each.hparams.items()}
         return self.sweep.run_name(flatten(self.job.config) | own, self.repeats)
 
-    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         """Record, once for each run. One that fails before it trains is recorded too."""
         if not trainer.is_global_zero:
             return
@@ -168,8 +178,5 @@ def _judge(trainer: Trainer) -> tuple[str, str]:
         if isinstance(each, BestMetrics):
             with suppress(ValueError):  # It has said so itself, and the run is failing.
                 return f"best/{each.monitor}", each.mode_among(callbacks)
-    choosers = [*lightning.model_checkpoints(trainer), *trainer.early_stopping_callbacks]
-    for each in choosers:
-        if each.monitor and "val" in each.monitor and not is_of_the_test(each.monitor):
-            return each.monitor, each.mode
-    return "".join(each.known.prefix for each in monitors_in(callbacks)[:1]) + "val/loss", "min"
+    prefix = "".join(each.known.prefix for each in monitors_in(callbacks)[:1])
+    return lightning.validation_key(trainer) or (f"{prefix}val/loss", "min")

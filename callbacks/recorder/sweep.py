@@ -39,7 +39,7 @@ class Sweep:
     def run_name(self, params: Mapping[str, Any], repeats: Collection[str]) -> str:
         """What varied. A loop knows only its seed or fold, or else the run's number."""
         if self.varied is not None:
-            return " ".join(f"{k}={_short(v)}" for k, v in self.varied.items()) or self.name
+            return " ".join(f"{k}={_short(v)}" for k, v in self.varied.items()) or f"job {self.job}"
         _named[self.launch.key] += 1
         own = {re.split("[./]", k)[-1]: v for k, v in params.items() if is_repeat(k, repeats)}
         numbers = " ".join(f"{key}={value}" for key, value in own.items())

@@ -1,9 +1,9 @@
 """Which charts fit a head, each cut down to the few points that will be drawn."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -216,7 +216,8 @@ def _calibration(bins: State, axes: list[str], note: str) -> Chart:
 
 def _cost(head: HeadResults, costs: HostArray, prices: dict[str, float]) -> Chart:
     mean, logits = np.nanmean(costs, 0), edges(costs.shape[1] - 1)
-    cuts = {"default": (each.threshold, each.from_logits) for each in head.decisions[:1]}
+    first = head.decisions[0] if head.decisions else None
+    cuts = {"default": (first.threshold, first.from_logits)} if first else {}
     if head.tuning and not head.tuning.cuts[1:]:
         cuts["tuned"] = head.tuning.cuts[0], head.tuning.from_logits
     marks = {k: cutoffs.logit_of(c, own) for k, (c, own) in cuts.items() if isinstance(c, float)}
@@ -279,7 +280,8 @@ def _labels(names: dict[int, Any]) -> dict[int, str]:
     """Short, and still distinct: long names lose what all of them begin with, then their middle."""
     texts = {number: printable(str(name)) for number, name in names.items()}
     if len(texts) > 1 and max(map(len, texts.values())) > _LONGEST_LABEL:
-        shared = re.sub(r"[^\W_]*$", "", os.path.commonprefix([*texts.values()]))
+        same = takewhile(lambda letters: len({*letters}) == 1, zip(*texts.values(), strict=False))
+        shared = re.sub(r"[^\W_]*$", "", "".join(each[0] for each in same))
         texts = {k: f"…{v.removeprefix(shared)}" if shared[3:] else v for k, v in texts.items()}
     half = _LONGEST_LABEL // 2
     texts = {

@@ -83,9 +83,9 @@ def advice(head: HeadResults) -> list[str]:
 
 def _against_the_default(head: HeadResults) -> Iterator[str]:
     assert head.tuning is not None
-    objective, (default, *_) = head.tuning.objective, head.decisions or [None]
     if not (head.tuned and head.summary(head.tuned)):
         return
+    objective, default = head.tuning.objective, head.decisions[0]
     tuned, usual = (
         Counts(*(c.sum(keepdims=True) for c in head.summary(s))) for s in (head.tuned, default)
     )

@@ -76,10 +76,11 @@ def _figure(chart: Chart, labels: list[str]) -> Figure:
         _plot(axes, chart, labels)
     room = max((_inches(each.get_text()) for each in axes.get_yticklabels()), default=0)
     left, bottom, grown = 0.4 + room, 0.5, 1.2 * (kind == "matrix" and len(labels) > 10)
+    right = max(0.15, max(_inches(each.get_text()) for each in axes.get_xticklabels()) / 2)
     width, height = max(_WIDTH, left + 2.3) + grown, _HEIGHT + grown
     figure.set_size_inches(width, height)
     axes.set_position(
-        (left / width, bottom / height, 1 - (left + 0.2) / width, 1 - (bottom + 0.38) / height)
+        (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + 0.38) / height)
     )
     return figure
 

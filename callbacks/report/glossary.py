@@ -13,7 +13,7 @@ _METRICS = {
     "recall": "Of the rows that truly are of a class, the share that were found.",
     "specificity": "Of the rows that are not of a class, the share that were rightly passed over.",
     "negative_predictive_value": "Of the rows that were passed over, the share that rightly were.",
-    "f1": "The harmonic mean of precision and recall: 1 only if nothing is missed or wrongly found.",
+    "f1": "The harmonic mean of precision and recall: 1 if nothing is missed or wrongly found.",
     "jaccard": "What is both true and predicted, as a share of what is either.",
     "roc": "The chance that a positive row scores above a negative one. Guessing gets 0.5.",
     "r2": "1 is perfect, 0 is as good as always predicting the mean, and less is worse than that.",

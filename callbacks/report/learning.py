@@ -69,7 +69,8 @@ def overfitting(history: History) -> str:
     then = min(train, key=lambda point: abs(point[1] - step))[2]
     if min(point[2] for point in val[-2:] if point[1] > step) <= lowest + _RISE * abs(lowest):
         return "The validation loss ended near its lowest, so there is no sign of overfitting."
-    rise = f"After epoch {epoch:g}, the validation loss rose from {score_text(lowest)} to {score_text(last)}"
+    rise = f"After epoch {epoch:g}, the validation loss rose from {score_text(lowest)}"
+    rise += f" to {score_text(last)}"
     if train[-1][2] >= then:
         return f"{rise}, and the training loss did not fall either."
     fall = f"the training loss fell from {score_text(then)} to {score_text(train[-1][2])}"

@@ -52,8 +52,8 @@ def _best_epoch(trainer: Trainer) -> str:
         if isinstance(best, BestMetrics) and best.score is not None:
             end = "lowest" if best.mode_among(callbacks_of(trainer)) == "min" else "highest"
             return (
-                f"The best epoch is {best.values['best/epoch']:g}, counted from 0. It has the {end} "
-                f"{printable(best.monitor)}: {score_text(best.score)}."
+                f"The best epoch is {best.values['best/epoch']:g}, counted from 0. It has the "
+                f"{end} {printable(best.monitor)}: {score_text(best.score)}."
             )
     return ""
 

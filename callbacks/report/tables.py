@@ -31,10 +31,8 @@ def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
                 columns[f"{name} per sample" if name in columns else name] = score.by_class
             elif score.by_class and name.removeprefix("categorical_") not in columns:
                 columns[name] = score.by_class
-        strength = np.where(counts.labelled > 0, columns["f1"], np.nan)
-        yield _table(
-            "class", names_for(classes, len(counts.tp)), counts.labelled, columns, strength
-        )
+        by_f1 = np.where(counts.labelled > 0, columns["f1"], np.nan)
+        yield _table("class", names_for(classes, len(counts.tp)), counts.labelled, columns, by_f1)
     for kind in ("task", "group"):
         scores = {
             name: (getattr(score, f"by_{kind}"), getattr(score, f"support_by_{kind}"))
@@ -48,7 +46,7 @@ def tables(head: HeadResults, classes: Sequence[str] | None) -> Iterator[Table]:
             signed = (
                 np.array(columns[k]) * (1 if way.value == "max" else -1) for k, way in ways if way
             )
-            strength = next(signed, None)
+            strength: Any = next(signed, None)
             if kind == "task" and (own := task_skills(head)) and len(own.skills) == len(support):
                 strength, first = own.skills, {own.name: columns[own.name]}
                 columns = {"skill": strength, **first, "constant guess": own.guesses} | columns

@@ -21,11 +21,11 @@ class Skills(NamedTuple):
 
     name: str
     guesses: HostArray
-    skills: HostArray
+    skills: Any
 
 
 def task_skills(head: HeadResults) -> Skills | None:
-    """By the first metric that has a guess and a perfect score. One without a cut-off goes first."""
+    """By the first metric that has a guess and a perfect score. Those with a cut-off are last."""
     scores = sorted(
         head.scores.items(), key=lambda each: isinstance(each[1].metric, DecisionMetric)
     )
@@ -66,7 +66,7 @@ def _of_classes(counts: Counts, names: Sequence[Any]) -> list[str]:
     ]
     by_chance = counts.labelled * counts.predicted / counts.labelled.sum()
     if len(losing := np.flatnonzero((counts.labelled > 0) & (counts.tp <= by_chance))):
-        listed = _listed([names[each] for each in losing])
+        listed = _listed([names[each] for each in losing.tolist()])
         found.append(f"It finds no more than random guessing would of the classes: {listed}.")
     return found
 

@@ -1,6 +1,7 @@
 """Artifacts on their way into the journal. They are copied, since the original may change."""
 
 import io
+import math
 import os
 import re
 import shutil
@@ -36,20 +37,19 @@ def image_files(key: str, image: Any, step: int) -> Iterator[tuple[str, bytes]]:
         name = f"{name.replace('..', '_')}_{zlib.crc32(ascii(key).encode()):08x}"
     stem = f"images/{name.replace('/', '~')}+step+{step}+timestamp+{now()}+{uuid.uuid4()}"
     picture.save(whole := io.BytesIO(), "png")
-    picture.thumbnail((256, 256))
-    picture.save(small := io.BytesIO(), "webp")
+    shrink = max(*picture.size, 256) / 256
+    width, height = (math.ceil(side / shrink) for side in picture.size)
+    picture.resize((width, height)).save(small := io.BytesIO(), "webp")
     yield f"{stem}.png", whole.getvalue()
     yield f"{stem}+compressed.webp", small.getvalue()
 
 
-def write_model(
-    manifest: dict[str, Any], save: Callable[[Path], None] | None, folder: Path
-) -> None:
+def write_model(manifest: dict[str, Any], files: Path | None, folder: Path) -> None:
     """The folder that stands for a model in the journal, or for more of its scores."""
     folder.mkdir()
-    if save:
-        save(folder / "model")
-    write_json(folder / MANIFEST, {"version": 1, **manifest})
+    if files:
+        shutil.copytree(files, folder / "model")
+    write_json(folder / MANIFEST, {"version": 1, "time": now(), **manifest})
 
 
 class Outbox:

@@ -47,6 +47,7 @@ def copy_without_secrets(source: Path, target: Path) -> None:
     kept = {*checkpoint.get("state_dict", ()), *(value for _, value, _ in leaves(runs, runs))}
     secrets = _Secrets({place: checkpoint.get(place) for place in _PLACES}, start, kept)
     if not (names := _copy(source, target, pickled, secrets)):
+        shutil.copyfile(source, target)
         return
     try:
         torch.load(target, map_location="cpu", weights_only=False, mmap=True)
@@ -61,17 +62,19 @@ def copy_without_secrets(source: Path, target: Path) -> None:
     )
 
 
-def copy_model_without_secrets(source: Path, target: Path, module: Any, code: Any) -> None:
-    """Copy a pickled module, less the secrets among its attributes and the values in its `code`."""
-    if names := _copy(source, target, _pickle_in(source), _Secrets([module, code], 0, set())):
-        _say_once(f"MLflow's model lacks what may be secret: {names}. Set that after loading it.")
+def remove_model_secrets(file: Path, module: torch.nn.Module, code: Any) -> None:
+    """Rewrite a pickled module, less the secrets among its attributes and in its `code`."""
+    parts = {part for name, _ in module.named_modules() for part in name.split(".")}
+    secrets = _Secrets([module, code], 0, parts, keeps_the_open=True)
+    if names := _copy(file, draft := file.with_suffix(".draft"), _pickle_in(file), secrets):
+        os.replace(draft, file)
+        _say_once(f"MLflow's model lacks what may be secret: {names}. Set that if you need it.")
 
 
 def _copy(source: Path, target: Path, pickled: bytes, secrets: "_Secrets") -> str:
-    """Returns the names of what was left out."""
+    """Copy the file if it has secrets, and return their names."""
     cleaned = _with_values(pickled, secrets.replace) if secrets.are_in(pickled) else pickled
     if cleaned == pickled:
-        shutil.copyfile(source, target)
         return ""
     reader = torch._C.PyTorchFileReader(str(source))
     writer = torch._C.PyTorchFileWriter(str(target))
@@ -85,12 +88,16 @@ def _copy(source: Path, target: Path, pickled: bytes, secrets: "_Secrets") -> st
 class _Secrets:
     """Those of a value that begins at byte `start` of a pickle. What is `kept` is no secret."""
 
-    def __init__(self, value: Any, start: int, kept: set[Any]) -> None:
+    def __init__(
+        self, value: Any, start: int, kept: set[Any], keeps_the_open: bool = False
+    ) -> None:
         found = contents(value)
         self._redactor, self._start = Redactor(), start
         shown = self._redactor.redact(found)
         self._changes = {old: (new, name) for name, old, new in leaves(found, shown) if old != new}
         self._kept = kept | {name for name, *_ in leaves(found, shown) if name.isidentifier()}
+        if keeps_the_open:  # A short one may equal a size or a label, on which predictions depend.
+            self._kept |= {old for _, old, new in leaves(found, shown) if old == new}
         self.names: set[str] = set()  # of those that were replaced
 
     def are_in(self, pickled: bytes) -> bool:

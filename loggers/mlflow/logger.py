@@ -7,7 +7,7 @@ import struct
 import sys
 import uuid
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal, cast
 
@@ -203,9 +203,11 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
         trial = trial._replace(key=mlflow_key(self._key_prefix + trial.key))
         self._record("tags", pairs=[(tags.TRIAL, trial.encode())])
         digest = hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
-        self._record("parent", key=digest, name=redact_text(name), began=began)
+        parent = {"key": digest, "name": redact_text(name), "began": began}
+        self._record("parent", **parent)
         if roll_folder:
-            roll.enter(roll_folder, self.identity, trial.job, self._timeout)
+            entry = {"job": trial.job, "timeout": self._timeout, "parent": parent}
+            roll.enter(roll_folder, self._header() | {"online": not self._offline}, entry)
 
     @rank_zero_only
     def log_image(self, key: str, image: Any, step: int | None = None) -> None:
@@ -234,27 +236,21 @@ class MLflowLogger(JournalWriter, stock.MLFlowLogger):
 
     @rank_zero_only
     def log_best_model(
-        self, step: int, save: Callable[[Path], None], scores: Mapping[str, float], name: str | None
+        self, key: str, step: int, scores: Mapping[str, float], folder: Path, name: str | None
     ) -> None:
-        """For `BestModel`: log what `save` writes into a folder, and register it under `name`."""
-        self._add_model(str(step), step, scores, save, name)
+        """For `BestModel`: log the model in a folder, and register it under `name`."""
+        self._add_model(key, {"key": key, "step": step, "register": name}, scores, folder)
 
     @rank_zero_only
-    def log_model_scores(self, step: int, scores: Mapping[str, float]) -> None:
-        """Link more scores to the run's model of this step, if it has one."""
-        self._add_model(f"{step}+{uuid.uuid4().hex}", step, scores)
+    def log_model_scores(self, key: str, step: int, scores: Mapping[str, float]) -> None:
+        """Link more scores to the run's model with this key, if it has one."""
+        self._add_model(f"{key}+{uuid.uuid4().hex}", {"key": key, "step": step}, scores, None)
 
     def _add_model(
-        self,
-        target: str,
-        step: int,
-        scores: Mapping[str, float],
-        save: Callable[[Path], None] | None = None,
-        name: str | None = None,
+        self, target: str, manifest: dict[str, Any], scores: Mapping[str, float], files: Path | None
     ) -> None:
         named = {self._key_prefix + key: value for key, value in scores.items()}
-        manifest = {"step": step, "time": records.now(), "scores": named, "register": name}
-        write = functools.partial(write_model, manifest, save)
+        write = functools.partial(write_model, manifest | {"scores": named}, files)
         self._add_artifact(write, PurePosixPath(target), records.MODELS)
 
     @rank_zero_only

@@ -1,9 +1,15 @@
 """A module in MLflow's PyTorch format, without its secrets, and loadable without lightmeter."""
 
+import copy
+import functools
+import hashlib
 import inspect
+import io
 import platform
 import sys
 import types
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -12,19 +18,43 @@ import cloudpickle
 import torch
 import yaml
 
-from lightmeter.loggers.mlflow.checkpoint_secrets import copy_model_without_secrets
+from lightmeter.loggers.mlflow.checkpoint_secrets import remove_model_secrets
 
 _EXAMPLES = "lightmeter.examples"  # Their classes are the user's here, and go into the file.
+_SCRIPTS = ("__main__", "__mp_main__")  # The second is a script's name in a spawned rank.
+_SAMPLED = 64  # numbers of each tensor
 
 
-def save_module(module: torch.nn.Module, folder: Path) -> None:
+def key_of(module: torch.nn.Module, weights: Mapping[str, Any]) -> str:
+    """What tells a module's weights from others, on any device. `weights` stand in for its own."""
+    digest = hashlib.sha256()
+    for name, own in sorted(module.state_dict().items()):
+        if type(value := weights.get(name, own)) is torch.Tensor and value.layout is torch.strided:
+            sample = value.flatten()[:: value.numel() // _SAMPLED + 1].cpu()
+            digest.update(str(sample.tolist()).encode())
+    return digest.hexdigest()[:16]
+
+
+def rehearse(module: torch.nn.Module) -> None:
+    """Raise whatever saving the module would, without writing its weights."""
+    _pickle(module, lambda tensor: (type(None), ()), io.BytesIO())
+
+
+def save_module(module: torch.nn.Module, weights: Mapping[str, Any], folder: Path) -> None:
     """Write the model's folder. MLflow's own function would import MLflow into the trainer."""
+    own = module.state_dict(keep_vars=True)
+    chosen = {id(tensor): weights[name] for name, tensor in own.items() if name in weights}
+
+    def on_the_cpu(tensor: torch.Tensor) -> Any:
+        twin: Any = copy.copy(tensor)
+        twin.data = chosen.get(id(tensor), tensor).detach().cpu()
+        return twin.__reduce_ex__(2)
+
     (data := folder / "data").mkdir(parents=True)
-    seen = _pickle(module, draft := data / "draft.pth")
-    copy_model_without_secrets(draft, data / "model.pth", module, seen.named)
-    draft.unlink()
+    seen = _pickle(module, on_the_cpu, data / "model.pth")
+    remove_model_secrets(data / "model.pth", module, seen.named)
     (data / "pickle_module_info.txt").write_text("pickle")
-    python, packages = platform.python_version(), _requirements(seen.modules)
+    python, packages = platform.python_version(), _requirements(frozenset(seen.modules))
     flavors = {
         "pytorch": {"model_data": "data", "pytorch_version": str(torch.__version__), "code": None},
         "python_function": {
@@ -54,19 +84,32 @@ class _Seen:
 
     def note(self, value: Any, home: str) -> None:
         self.modules.add(home.partition(".")[0])
-        if home != "__main__":
+        if home not in _SCRIPTS:
             return
         if inspect.isclass(value):
-            self.named.append({k: v for k, v in vars(value).items() if isinstance(v, str | dict)})
+            self.named.append(_data(vars(value)))
         elif inspect.isfunction(value):
-            used = inspect.getclosurevars(value)
-            parameters = inspect.signature(value).parameters.items()
-            named = {**used.globals, **used.nonlocals, **{k: p.default for k, p in parameters}}
-            plain = {k: v for k, v in named.items() if not (callable(v) or inspect.ismodule(v))}
-            self.named += [plain, [c for c in value.__code__.co_consts if isinstance(c, str)]]
+            used, parameters = inspect.getclosurevars(value), inspect.signature(value).parameters
+            named = {
+                **used.globals,
+                **used.nonlocals,
+                **{k: p.default for k, p in parameters.items()},
+            }
+            self.named += [
+                _data(named),
+                [c for c in value.__code__.co_consts if isinstance(c, str)],
+            ]
+            with suppress(OSError):  # Only the source says what a literal is called.
+                self.named.append(inspect.getsource(value))
 
 
-def _pickle(module: torch.nn.Module, path: Path) -> _Seen:
+def _data(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        k: v for k, v in named.items() if not (callable(v) or inspect.ismodule(v) or k[:2] == "__")
+    }
+
+
+def _pickle(module: torch.nn.Module, of_tensor: Callable[[Any], Any], file: Any) -> _Seen:
     seen = _Seen()
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -79,19 +122,31 @@ def _pickle(module: torch.nn.Module, path: Path) -> _Seen:
             if any(map(_serves_training, lineage)):
                 return type(None), ()
             seen.note(value, home)
-            return super().reducer_override(value)
+            if value is module:
+                return _uncompiled(*value.__reduce_ex__(2))
+            if isinstance(value, torch.device):
+                return torch.device, ("cpu",)
+            return of_tensor(value) if torch.is_tensor(value) else super().reducer_override(value)
 
     pickler = types.ModuleType("pickle")
     vars(pickler).update(Pickler=Pickler)
-    examples = [each for name, each in sys.modules.items() if name == _EXAMPLES]
-    for each in examples:
+    by_value = [sys.modules[name] for name in (_EXAMPLES, *_SCRIPTS) if name in sys.modules]
+    for each in {*by_value}:
         cloudpickle.register_pickle_by_value(each)
     try:
-        torch.save(module, path, pickle_module=pickler)
+        torch.save(module, file, pickle_module=pickler)
     finally:
-        for each in examples:
+        for each in {*by_value}:
             cloudpickle.unregister_pickle_by_value(each)
     return seen
+
+
+def _uncompiled(build: Any, arguments: Any, state: Any = None, *rest: Any) -> Any:
+    """For a compiled module, Lightning has put compiled functions in the place of its methods."""
+    if isinstance(state, dict) and state.get("_compiler_ctx"):
+        state = {k: v for k, v in state.items() if k != "forward" and not k.endswith("_step")}
+        state["_compiler_ctx"] = None
+    return build, arguments, state, *rest
 
 
 def _serves_training(home: str) -> bool:
@@ -101,7 +156,8 @@ def _serves_training(home: str) -> bool:
     )
 
 
-def _requirements(modules: set[str]) -> list[str]:
+@functools.cache
+def _requirements(modules: frozenset[str]) -> list[str]:
     """The installed packages that have these modules."""
     packages = metadata.packages_distributions()
     names = {packages[each][0] for each in modules - {"lightmeter"} if each in packages}

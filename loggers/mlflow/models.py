@@ -24,33 +24,34 @@ _registering = threading.Lock()
 def publish(store: Store, run_id: str, folder: Path) -> None:
     """Log the model that a folder holds; or, if it has only scores, link them to their model."""
     manifest, run = json.loads((folder / MANIFEST).read_bytes()), store.run(run_id)
-    model, files = _find(store, run, str(manifest["step"])), folder / "model"
+    model, files = _find(store, run, manifest["key"]), folder / "model"
     if files.exists():
         model = model or store.client.create_logged_model(
             run.info.experiment_id,
             NAME,
             run_id,
-            {tags.MODEL: str(manifest["step"])},
+            {tags.MODEL: manifest["key"]},
             run.data.params,
         )
         _upload(store, run, model, files, manifest["step"])
     if model:
         _link(store, run, model, manifest)
-    if model and manifest["register"]:
+    if model and manifest.get("register"):
         with _registering:
             mlflow.set_tracking_uri(store.uri)  # An SQL registry looks the model up in that store.
             _register(store, model, manifest["register"])
 
 
-def _find(store: Store, run: Run, step: str) -> LoggedModel | None:
+def _find(store: Store, run: Run, key: str) -> LoggedModel | None:
     query = f"source_run_id = '{run.info.run_id}'"
     found = store.client.search_logged_models([run.info.experiment_id], query)
     own = (each for each in found if each.source_run_id == run.info.run_id)
-    return next((each for each in own if each.tags.get(tags.MODEL) == step), None)
+    return next((each for each in own if each.tags.get(tags.MODEL) == key), None)
 
 
 def _upload(store: Store, run: Run, model: LoggedModel, files: Path, step: int) -> None:
-    if model.model_id not in (each.model_id for each in run.outputs.model_outputs if run.outputs):
+    outputs = run.outputs.model_outputs if run.outputs else []
+    if model.model_id not in (each.model_id for each in outputs):
         store.client.log_outputs(run.info.run_id, [LoggedModelOutput(model.model_id, step)])
     if model.status == "READY":
         return
@@ -87,7 +88,9 @@ def _register(store: Store, model: LoggedModel, name: str) -> None:
             raise
     source, query = f"models:/{model.model_id}", f"run_id = '{model.source_run_id}'"
     versions = store.client.search_model_versions(query)
-    version = next((v for v in versions if v.name == name and model.model_id in v.source), None)
+    version = next(
+        (v for v in versions if v.name == name and model.model_id in str(v.source)), None
+    )
     version = version or store.client.create_model_version(
         name, source, model.source_run_id, await_creation_for=0, model_id=model.model_id
     )

@@ -78,7 +78,8 @@ class _Walk:
             fields = {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
             if isinstance(state, dict) or (state and fields):
                 return self.opened(fields | getattr(value, "__dict__", {}) or state, depth - 1)
-            self._add_unnamed([arguments, state], depth)
+            # Bytes are in the object's own format, as a tokenizer's are. An edit would break it.
+            self._add_unnamed([arguments, None if isinstance(state, bytes) else state], depth)
         return None
 
     def _add_unnamed(self, value: Any, depth: int) -> None:

@@ -275,4 +275,5 @@ def _can_continue(run: Run, wanted: dict[str, Any], time: int) -> bool:
     if run.info.status == "RUNNING":
         return time - _newest_point(run) > _LIVE_WITHIN_MS
     finished_at = int(run.data.tags.get(tags.FINISHED_AT, 0))
-    return not (wanted["stage"] == "fit" and finished_at > wanted["global_step"])
+    step = 0 if wanted.get("is_for_a_sweep") else wanted["global_step"]
+    return not (wanted["stage"] == "fit" and finished_at > step)

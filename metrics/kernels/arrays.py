@@ -142,7 +142,8 @@ def real(array: Array) -> Array:
             return torch.from_numpy(array).double().numpy()
     elif isinstance(array, Tensor):
         return array.float() if array.device.type in NO_FLOAT64_DEVICES else array.double()
-    return np.asarray(array, np.float64)
+    wide: Any = np.asarray(array, np.float64)
+    return wide
 
 
 def floating(values: Array) -> Array:

@@ -73,7 +73,7 @@ def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
     if type(index) is np.ndarray:
         if weights is None:
             return np.bincount(index, None, size)
-        return np.asarray(np.bincount(index, weights.ravel(), size), np.float64)
+        return arrays.real(np.bincount(index, weights.ravel(), size))
     # torch.bincount would wait for the device to learn its output's size.
     weights = index.new_ones(()).expand_as(index) if weights is None else weights.reshape(-1)
     return weights.new_zeros(size).index_add_(0, index, weights)

@@ -14,7 +14,7 @@ _BITS_OF_ONE = 0x3F800000
 
 @dataclass(frozen=True)
 class Fingerprint(Statistic):
-    """The sum of a `hash` of each cell's row key, task, target and weight.
+    """The sum of a `hash` of each cell's row key, task, target, bounds and weight.
 
     So no order, batching or padding changes it. Runs store it: what it hashes must stay as it is.
     """
@@ -31,6 +31,10 @@ class Fingerprint(Statistic):
         if cells.layout.is_soft and hasattr(cells, "candidates"):
             targets = arrays.real(cells.candidates.gains).sum(1).reshape(-1, cells.tasks)
         keys = cells.extra(ROW_KEYS) + arrays.arange(cells.tasks, targets)
+        for at, bound in enumerate(("lt_mask", "gt_mask")):
+            keys = keys + (
+                cells.flags(bound) * 2 ** (40 + at) if bound in cells.batch.extras else 0
+            )
         weights = 0 if cells.weight is None else bits(cells.weight) - _BITS_OF_ONE
         hashes = mixed(keys + (bits(targets) + weights * 2**32) * ODD)
         return {"hash": (hashes if cells.valid is None else hashes * cells.valid).sum()}

@@ -73,6 +73,7 @@ trainer:
       init_args:
         kind: multiclass
         classes: [a, b, c]
+        all_keys: true
         metrics:
           - accuracy
           - class_path: lightmeter.metrics.CategoricalF1

@@ -30,6 +30,10 @@ def test_the_digits_demo_puts_the_same_points_in_both_trackers():
     folder = f"logs/tensorboard/digits/{run.info.run_name}"
     assert run.info.status == "FINISHED"
     assert set(run.data.metrics) == set(accumulator(folder).PluginTagToContent("scalars"))
+    health = ("grad_norm", "weight_norm", "lr", "step_s", "rows_per_s", "data_wait", "memory_mb")
+    assert len([key for key in run.data.metrics if not key.startswith(("health/", *health))]) <= 90
+    assert "best/val/odd/tuned/threshold" in run.data.metrics
+    assert not [key for key in run.data.params if key.startswith(("callbacks/", "logger/"))]
     keys = [f"{s}/{n}" for s in ("train", "val", "test") for n in ("loss", "digit/f1", "odd/f1")]
     for key in [*keys, "train/digit/f1_step", "best/val/digit/f1", "test/odd/tuned/f1"]:
         points = history(client, run.info.run_id, key)

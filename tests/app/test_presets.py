@@ -137,7 +137,7 @@ def test_the_segmentation_example_beats_its_guess_and_is_watched(config, capsys)
     assert "Scored row by row" in capsys.readouterr().out
     page = next(Path("logs/tensorboard/segmentation").glob("*/report.html")).read_text("utf-8")
     assert page.count("rows with the largest error") == 2
-    assert "<b>Gradient norm</b><svg" in page
+    assert "<b>Gradient norm</b><div><svg" in page
 
 
 def test_the_health_preset_stands_alone(config):

@@ -25,8 +25,9 @@ def test_every_value_is_the_best_epochs_and_nan_is_never_best(order):
     callbacks = [BestMetrics(), monitor(), monitor(prefix="ema")][::order]
     run = trainer(*callbacks, max_epochs=4, num_sanity_val_steps=1)
     run.fit(scripted([math.nan, 3, 2, 5]), loader(DATA), loader(DATA))
-    assert run.logger.points["best/epoch"] == [(5, 1), (8, 2), (11, 2)]
-    assert run.logger.values("best/train/loss")[-1] == run.callback_metrics["best/val/loss"] == 2
+    assert run.logger.points["best/epoch"] == [(0, 1), (0, 2)]
+    assert run.callback_metrics["best/train/loss"] == run.callback_metrics["best/val/loss"] == 2
+    assert not [key for key in run.logger.points if key.startswith("best/") and "train/" in key]
     assert run.logger.values("best/ema/val/f1")[-1] == approx(truth(*DATA)["f1"])
 
 
@@ -44,7 +45,7 @@ def test_the_best_survives_a_resume():
     trainer(BestMetrics(), monitor(), keep, max_epochs=2).fit(model, loader(DATA), loader(DATA))
     run = trainer(BestMetrics(), monitor(), max_epochs=3)
     run.fit(model, loader(DATA), loader(DATA), ckpt_path=keep.best_model_path)
-    assert (run.logger.points["best/epoch"], run.logger.values("best/val/loss")) == ([(8, 0)], [1])
+    assert (run.logger.points["best/epoch"], run.logger.values("best/val/loss")) == ([(0, 0)], [1])
 
 
 def test_a_training_key_and_a_key_of_the_modules():
@@ -67,7 +68,7 @@ def test_a_training_key_that_the_module_logs(key, mode):
 
     run = trainer(BestMetrics(key, mode), monitor(), max_epochs=4)
     run.fit(Echo(own), loader(DATA), loader(DATA))
-    assert run.logger.points[f"best/{key}"] == [(2, 5), (5, 1), (8, 1), (11, 1)]
+    assert run.logger.points[f"best/{key}"] == [(0, 5), (0, 1)]
 
 
 def test_a_validation_key_without_validation_is_an_error():
@@ -101,8 +102,8 @@ def test_values_that_the_module_logs_late_or_by_step_are_the_best_epochs():
         def on_train_epoch_end(self):
             self.log("val/late", float(self.current_epoch))
 
-    run = trainer(monitor(), BestMetrics(), max_epochs=3)
+    run = trainer(monitor(all_keys=True), BestMetrics(), max_epochs=3)
     run.fit(Late(scripted([3, 1, 2]).change), loader(DATA), loader(DATA))
-    assert run.logger.values("best/val/late") == [0, 1, 1]
-    assert run.logger.values("best/train/own") == [0.5, 1.5, 1.5]
-    assert run.logger.values("best/train/loss") == [3, 1, 1]
+    assert run.logger.values("best/val/late") == [0, 1]
+    assert run.logger.values("best/train/own") == [0.5, 1.5]
+    assert run.logger.values("best/train/loss") == [3, 1]

@@ -43,7 +43,7 @@ def test_step_and_epoch_values_line_up_with_self_log(in_numpy, monkeypatch):
 
 
 def test_validate_fit_and_test_in_any_order_return_and_log_once():
-    run, model = trainer(monitor()), Echo()
+    run, model = trainer(monitor(all_keys=True)), Echo()
     for _ in range(2):
         assert run.test(model, loader(VAL), verbose=False) == [
             approx({f"test/{name}": value for name, value in truth(*VAL).items()})
@@ -91,6 +91,7 @@ def test_heads_masks_groups_tasks_and_class_names():
     watch = MetricMonitor(
         heads={"kind": [m.CategoricalF1()], "size": {"error": m.MAE(tasks=["a", "b"])}},
         classes={"kind": ["кот", "dog", "01"]},
+        all_keys=True,
         groups=["north", "south"],
     )
     run = trainer(watch)

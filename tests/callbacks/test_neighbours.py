@@ -142,7 +142,7 @@ class Template(Echo):
 
 
 def test_our_value_of_a_key_that_the_module_logs_moves_aside_with_its_family(recwarn, capsys):
-    run = trainer(monitor(intervals=0.9), BestMetrics(), max_epochs=4)
+    run = trainer(monitor(intervals=0.9, all_keys=True), BestMetrics(), max_epochs=4)
     run.fit(model := Template(), loader(DATA), loader(DATA))
     fitted, logger = dict(run.callback_metrics), run.logger
     (result,) = run.test(model, loader(DATA), verbose=False)
@@ -151,9 +151,9 @@ def test_our_value_of_a_key_that_the_module_logs_moves_aside_with_its_family(rec
         assert logger.values(f"{stage}/f1") == [60, 61, 62, 63]
         assert logger.values(f"lightmeter/{stage}/f1") == approx([RIGHT["f1"]] * 4)
         assert len(logger.values(f"lightmeter/{stage}/f1_by_class/0")) == 4
-        assert logger.values(f"best/{stage}/loss") == [2, 1, 0, 0]
-        assert logger.values(f"best/{stage}/f1") == [60, 61, 62, 62]
-        assert logger.values(f"best/lightmeter/{stage}/f1") == approx([RIGHT["f1"]] * 4)
+        assert logger.values(f"best/{stage}/loss") == [2, 1, 0]
+        assert logger.values(f"best/{stage}/f1") == [60, 61, 62]
+        assert logger.values(f"best/lightmeter/{stage}/f1") == approx([RIGHT["f1"]])
         assert fitted[f"lightmeter/{stage}/f1"] == approx(RIGHT["f1"])
     assert {"lightmeter/test/f1_ci_low", "test/accuracy_ci_low"} <= logger.points.keys()
     strays = ("test/f1_", "val/f1_", "train/f1_by", "lightmeter/val/loss", "lightmeter/val/acc")
@@ -174,9 +174,9 @@ def test_a_best_in_the_middle_of_an_epoch_gets_that_epochs_training_values():
             + (model.current_epoch if model.training else abs(model.global_step - 10))
         }
 
-    run = trainer(best := BestMetrics(), monitor(), max_epochs=3, val_check_interval=3)
+    run = trainer(best := BestMetrics(), monitor(all_keys=True), max_epochs=3, val_check_interval=3)
     run.fit(Echo(step), loader(DATA), loader(DATA))
-    assert (best.values["best/epoch"], run.logger.values("best/train/loss")) == (1, [0, 1, 1])
+    assert (best.values["best/epoch"], run.logger.values("best/train/loss")) == (1, [0, 1])
 
 
 class Detection(torchmetrics.Metric):

@@ -15,9 +15,11 @@ from pytest import approx
 from lightmeter import cli
 from lightmeter import metrics as m
 from lightmeter.callbacks import MetricMonitor
+from lightmeter.callbacks.lightning import set_position
 from lightmeter.comparison import compare
 from lightmeter.comparison.pairs import difference
 from lightmeter.loggers import replicates
+from lightmeter.loggers.headlines import stage_of
 from lightmeter.loggers.replicates import Resampled
 from lightmeter.metrics.statistics import ROW_KEYS
 from tests import commands
@@ -124,6 +126,7 @@ def test_an_earlier_tests_replicates_do_not_judge_a_later_one(make_logger, teste
     logger = make_logger()
     for logits, level in (BETTER, 0.95), (LOGITS.flip(1), None):
         run = trainer(monitor(intervals=level), logger=logger)
+        set_position(run, 9 if level else 3, 0)  # as if an earlier checkpoint came second
         run.test(Echo(), loader((logits, LABELS), 2000), verbose=False)
     found = compare(tested("a", LOGITS, LABELS), logger.run_id, "f1", tracking_uri=store)
     assert found.metrics["test/f1"].difference < 0
@@ -134,6 +137,8 @@ def test_no_store_is_made_by_looking_for_one():
     with pytest.raises(ValueError, match="There is no store at"):
         compare("a", "b")
     assert not list(Path().iterdir())
+    with pytest.raises(ConnectionError, match="sqlite:///"):
+        compare("a", "b", tracking_uri="sqlite://mlflow.db")
 
 
 def resampled(stack, x, y, **extras):
@@ -152,15 +157,40 @@ def test_equally_good_models_get_a_verdict_one_time_in_twenty():
         y = rng.integers(0, 2, 500)
         shared = rng.normal(size=500) + 2 * y - 1
         pair = (resampled(stack, 1 / (1 + np.exp(-shared - rng.normal(size=500))), y) for _ in "ab")
-        a, b = ([Resampled(1, "max", 0.95, "", r.values) for r in each.values()] for each in pair)
+        a, b = (
+            [Resampled(1, "max", 0.95, "", 500, r.values) for r in each.values()] for each in pair
+        )
         verdicts.append([difference(*both, 0.95).verdict for both in zip(a, b, strict=True)])
     assert np.mean(np.array(verdicts) != "unclear", 0) == approx([0.05, 0.05], abs=0.015)
 
 
 def test_rounding_is_no_difference():
-    a = Resampled(0.5, "min", 0.95, "", np.linspace(0.4, 0.6, 100))
+    a = Resampled(0.5, "min", 0.95, "", 500, np.linspace(0.4, 0.6, 100))
     assert difference(a, a._replace(replicates=a.replicates + 1e-8), 0.95).verdict == "unclear"
     assert difference(a, a._replace(replicates=a.replicates + 1e-5), 0.95).verdict == "worse"
+
+
+def test_a_diverged_model_is_worse_and_a_few_rows_decide_nothing():
+    a = Resampled(0.5, "min", 0.95, "", 500, np.linspace(0.4, 0.6, 100))
+    for value in (np.nan, np.inf):
+        assert difference(a, a._replace(value=value), 0.95).verdict == "worse"
+    few = a._replace(size=3)
+    assert difference(few, few._replace(replicates=a.replicates + 1), 0.95).verdict == "unclear"
+
+
+@pytest.mark.parametrize(
+    ("key", "stage"),
+    [
+        ("m1-test/f1", "test"),
+        ("ema_test/f1", "test"),
+        ("val/test_score/mae", "val"),
+        ("train/retrieval_loss", "train"),
+        ("Dev/score", "val"),
+        ("latest", None),
+    ],
+)
+def test_a_keys_stage(key, stage):
+    assert stage_of(key) == stage
 
 
 @settings(max_examples=10)
@@ -203,4 +233,4 @@ def test_a_stored_runs_replicates_still_pair_with_a_new_ones():
     stored = replicates.decode((commands.ROOT / "tests/stored/replicates_1.json").read_bytes())
     x, y = np.arange(300) % 7 / 7, np.arange(300) % 3 == 0
     new = resampled(m.BinaryF1(), x, y, sample_weight=np.arange(300) % 2 + 1)[()]
-    assert stored["test/f1"][3:] == (new.rows, approx(new.values))
+    assert stored["test/f1"][3:] == (new.rows, 300, approx(new.values))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import statistics
 import uuid
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import scipy.stats
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from pytest import approx
 
 from lightmeter.callbacks import BestMetrics, RunRecorder
@@ -73,6 +74,7 @@ def test_the_parent_has_the_winner_by_validation(loop, client, experiment, store
     loop.run(1, 1)
     with pytest.raises(RuntimeError, match="no luck"):
         loop.run(1, 2, Crashing)
+    shutil.rmtree("mlruns/journals")  # as after a hundred further runs
     loop.end()
 
     parent, children = family(client, experiment)
@@ -92,7 +94,7 @@ def test_the_parent_has_the_winner_by_validation(loop, client, experiment, store
     table = json.loads(
         Path(client.download_artifacts(parent.info.run_id, "settings.json")).read_text()
     )
-    assert table["columns"][:5] == ["#", "net/skill", "finished runs", "all runs", "best/val/f1"]
+    assert table["columns"][:5] == ["#", "net/skill", "scored runs", "all runs", "best/val/f1"]
     assert [row[:4] for row in table["data"]] == [[1, "1", 2, 3], [2, "0", 3, 3]]
 
     second = rank(loop.name, tracking_uri=store).places[1]
@@ -132,3 +134,21 @@ def test_no_params_are_written_until_the_last_run_has_arrived(loop, client, expe
     assert parent.data.params["net/skill"] == "2"
     assert parent.data.metrics["val/accuracy"] == approx(truth(*data(2, 0))["accuracy"])
     assert parent.info.end_time == max(run.info.end_time for run in children)
+
+
+def test_folds_that_start_from_a_finished_runs_checkpoint_leave_it_alone(
+    make_logger, client, experiment
+):
+    def fit(*callbacks, logger=None, **options):
+        run = trainer(
+            monitor(), *callbacks, logger=logger or make_logger(), max_epochs=1 + len(options)
+        )
+        run.fit(Echo(), loader(rows(8)), loader(rows(8)), **options)
+        return run.logger
+
+    fit(keep := ModelCheckpoint("kept"))
+    logger = fit(recorder := RunRecorder(parent=experiment), ckpt_path=keep.best_model_path)
+    assert sorted(tags.PARENT in run.data.tags for run in runs_in(client, experiment)) == [0, 0, 1]
+    with pytest.warns(UserWarning, match="a new logger for each fold"):
+        fit(RunRecorder(parent=experiment), logger=logger)
+    recorder.sweep.launch.end()

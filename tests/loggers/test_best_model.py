@@ -70,15 +70,16 @@ def test_the_best_weights_with_their_scores_and_no_secret(make_logger, client, e
     run.test(model, DATA, verbose=False)
     assert "test/loss" not in {each.key for each in logged(client, logger).metrics}
     run.test(model, DATA, ckpt_path="best", verbose=False)
+    run.test(Climber(), DATA, verbose=False)
 
     found = logged(client, logger)
     scores = {each.key: each.value for each in found.metrics}
     assert [scores[key] for key in ("best/epoch", "best/val/loss", "test/loss")] == [1, 0, 0]
-    assert len(history(client, logger.run_id, "best/val/loss")) == 4
+    assert len(history(client, logger.run_id, "best/val/loss")) == 2
     assert mlflow.pytorch.load_model(f"models:/{experiment}/1").weight.item() == 2
     files = Path(mlflow.artifacts.download_artifacts(f"models:/{found.model_id}")).rglob("*.*")
     assert b"hunter2" not in b"".join(path.read_bytes() for path in files)
-    assert len(list(Path("mlruns").rglob("best-weights-*"))) == 1
+    assert len(list(Path("mlruns").rglob("best-model-*"))) == 1
 
 
 def test_a_best_epoch_before_a_crash_arrives_once_by_sync(make_logger, client, experiment):
@@ -123,13 +124,55 @@ def test_the_weights_are_those_that_were_judged(make_logger, client, callback, w
     assert loaded(logged(client, logger)).weight.item() == approx(weight)
 
 
-def test_what_it_cannot_do_is_said(make_logger, caplog):
+def test_what_it_cannot_do_is_said(make_logger):
     with pytest.raises(ValueError, match="needs lightmeter's MLflowLogger"):
         fit(TensorBoardLogger("board"))
     (model := Climber()).lock = threading.Lock()
-    fit(make_logger(), model=model)
-    assert "best-weights-2.pt. TypeError: cannot pickle '_thread.lock'" in caplog.text
-    assert model.weight.item() == 4
+    with pytest.raises(ValueError, match=r"cannot pickle '_thread\.lock'"):
+        fit(make_logger(), model=model)
+    assert model.weight.item() == 0
+    with pytest.raises(ValueError, match="without / or :"):
+        BestModel("team/model")
+    with pytest.raises(ValueError, match="Without validation"):
+        trainer(BestModel(), MetricMonitor(), logger=make_logger()).fit(Climber(), DATA)
+
+
+class Changing(Climber):
+    def on_validation_start(self):
+        self.temperature = self.current_epoch
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["state_dict"] = {f"old.{k}": v for k, v in checkpoint["state_dict"].items()}
+
+
+def test_the_whole_module_is_that_of_the_best_epoch(make_logger, client):
+    from tokenizers import Tokenizer, models
+
+    model = Changing()
+    model.db_password = model.width = 1234
+    model.tokenizer = Tokenizer(models.WordLevel({"token": 0, "password": 1, "a": 2}, "a"))
+    last = ModelCheckpoint(monitor="step", mode="max")
+    fit(logger := make_logger(), last, model=torch.compile(model, backend="eager"))
+    found = loaded(logged(client, logger))
+    assert (found.weight.item(), found.temperature, found.width) == (2, 1, 1234)
+    assert found.tokenizer.encode("password").ids == [1]
+
+
+def test_the_secrets_in_a_scripts_own_class():
+    code = """
+import pathlib, torch
+from lightmeter.loggers.mlflow.model_file import save_module
+HF_TOKEN = "first-hunter2"
+class Net(torch.nn.Linear):
+    api_keys, password = ["second-hunter2"], b"third-hunter2"
+    def log_in(self):
+        return dict(token=HF_TOKEN, api_key="fourth-hunter2")
+save_module(Net(1, 1), {}, pathlib.Path("model"))
+"""
+    Path("script.py").write_text(code)
+    commands.run(sys.executable, "script.py")
+    assert b"hunter2" not in Path("model/data/model.pth").read_bytes()
+    assert torch.load("model/data/model.pth", weights_only=False)(torch.ones(1)).shape == (1,)
 
 
 def test_a_process_without_lightmeter_predicts_the_same(make_logger, client, store):

@@ -18,6 +18,7 @@ from tensorboard.plugins.hparams import metadata
 from lightmeter.callbacks import MetricReport, RunKeeper, RunRecorder
 from lightmeter.loggers import TensorBoardLogger
 from lightmeter.loggers.images import as_picture
+from lightmeter.loggers.mlflow.artifacts import image_files
 from tests.callbacks import toys
 from tests.loggers.support import Counter, accumulator, curve, history, line, runs_in, trainer
 
@@ -130,6 +131,10 @@ def test_images_that_need_scaling_or_cannot_be_read():
     for values in [-2.0, np.nan, 0, 2], [0, 0, 500, 1000], [0, 0, 0.5, np.inf]:
         assert np.asarray(as_picture([values]))[0, :, 0].tolist() == [0, 0, 128, 255]
     assert np.asarray(as_picture(torch.eye(2).long())).max() == 255
+    assert np.asarray(as_picture([[-1e-4, 1e-4]]))[0, :, 0].tolist() == [0, 255]
+    opaque = np.dstack([PIXELS - 100.0, np.ones((5, 6))])
+    assert np.asarray(as_picture(opaque))[..., 3].min() == 255
+    assert len(dict(image_files("thin", np.zeros((1, 4000)), 0))) == 2
     assert as_picture(Figure((2, 1), 50)).size == (100, 50)
     with pytest.raises(ValueError, match="one by one"):
         as_picture(torch.zeros(8, 3, 5, 5))

@@ -68,7 +68,9 @@ def test_a_checkpoint_of_all_five_callbacks_goes_on(path):
         later = {step: value for step, value in whole[key] if step >= 15}
         assert {step: dict(points[key])[step] for step in later} == approx(later, nan_ok=True), key
     best = {key: value for key, value in before[1].values.items() if not key.startswith(lacking)}
-    assert after[1].values == approx(best)
+    best.pop("best/val/is_two/tuned/threshold")  # which those releases did not keep
+    assert {key: after[1].values[key] for key in best} == approx(best)
+    assert min(step for step, _ in points["best/epoch"]) >= 15  # It must follow their points.
     (got,), (want,) = after[3].findings("fit"), before[3].findings("fit")
     assert got["about"] == want["about"] == "Epoch 0, after 5 steps."
 

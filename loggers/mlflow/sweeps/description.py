@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from lightmeter.loggers.headlines import is_of_the_test
-from lightmeter.loggers.mlflow.sweeps.ranking import Ranking, Setting, Spread
+from lightmeter.loggers.mlflow.sweeps.ranking import Ranking, Spread
 
 TABLE = "settings.json"
 _LONGEST = 5000  # that MLflow's editor takes
@@ -17,9 +17,7 @@ def description(ranking: Ranking, has_ended: bool, lost: int) -> str:
     """Markdown that names the winner and the key that decided, and lists the first settings."""
     key, leader = _code(ranking.key), ranking.leader
     if leader is None:
-        return (
-            f"No finished run has a value of {key}, so there is no winner. {tally(ranking, lost)}"
-        )
+        return f"{no_winner(key)} {tally(ranking, lost)}"
     score = leader.spread(ranking.key)
     over = f"{spread_text(score)} over {_count(score.runs, 'run')}"
     if ranking.settings[1:]:
@@ -36,7 +34,11 @@ def description(ranking: Ranking, has_ended: bool, lost: int) -> str:
     text += "\n\n" + _row("Setting", "Runs", *map(_code, keys)) + _row(*["---"] * (2 + len(keys)))
     for at, setting in enumerate(ranking.settings):
         scores = (spread_text(setting.spread(each)) for each in keys)
-        row = _row(_code(setting.name) if setting.values else "all", runs_text(setting), *scores)
+        row = _row(
+            _code(setting.name) if setting.values else "all",
+            runs_text(setting.spread(ranking.key).runs, len(setting.runs)),
+            *scores,
+        )
         if len(text) + len(row) > _LONGEST - 200 or at == 20:
             break
         text += row
@@ -49,11 +51,11 @@ def table(ranking: Ranking) -> dict[str, Any]:
     keys, data = ranking.headlines(), []
     for place, setting in enumerate(ranking.settings, 1):
         numbers = [number for key in keys for number in setting.spread(key)[:2]]
-        counts = len(setting.finished), len(setting.runs)
+        counts = setting.spread(ranking.key).runs, len(setting.runs)
         finite = (number if math.isfinite(number) else None for number in numbers)
         data.append([place, *map(setting.values.get, varied), *counts, *finite])
     scores = (key + suffix for key in keys for suffix in ("", "_std"))
-    return {"columns": ["#", *varied, "finished runs", "all runs", *scores], "data": data}
+    return {"columns": ["#", *varied, "scored runs", "all runs", *scores], "data": data}
 
 
 def shown_keys(ranking: Ranking) -> list[str]:
@@ -61,6 +63,11 @@ def shown_keys(ranking: Ranking) -> list[str]:
     tested = list(filter(is_of_the_test, ranking.headlines()))
     twin = re.sub("(^|/)val(?=[/_])", r"\1test", ranking.key.removeprefix("best/"), count=1)
     return [ranking.key, *([twin] if twin in tested else tested[:1])]
+
+
+def no_winner(key: str) -> str:
+    """What to say if no setting has a score."""
+    return f"No finished run has {key}, so there is no winner. BestMetrics chooses the key."
 
 
 def tally(ranking: Ranking, lost: int = 0) -> str:
@@ -71,10 +78,9 @@ def tally(ranking: Ranking, lost: int = 0) -> str:
     return text + f" {_count(lost, 'job')} failed before training, or never started." * bool(lost)
 
 
-def runs_text(setting: Setting) -> str:
+def runs_text(scored: int, runs: int) -> str:
     """How many of a setting's runs count."""
-    finished, count = len(setting.finished), len(setting.runs)
-    return str(count) if finished == count else f"{finished} of {count}"
+    return str(runs) if scored == runs else f"{scored} of {runs}"
 
 
 def spread_text(spread: Spread) -> str:

@@ -3,12 +3,13 @@
 import json
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightmeter.loggers.headlines import is_headline, is_of_the_test
+from lightmeter.loggers.headlines import is_headline, is_of_the_test, stage_of
 from lightmeter.loggers.mlflow import tags
 
 VERSION = 1
@@ -62,7 +63,7 @@ class Setting:
 
     def spread(self, key: str) -> Spread:
         """Over the finished runs that have the key."""
-        values = [run.data.metrics[key] for run in self.finished if key in run.data.metrics]
+        values = [unclamped(r.data.metrics[key]) for r in self.finished if key in r.data.metrics]
         mean = sum(values) / len(values) if values else math.nan
         squares = sum((value - mean) * (value - mean) for value in values)
         std = math.sqrt(squares / (len(values) - 1)) if values[1:] else math.nan
@@ -90,7 +91,7 @@ class Ranking:
         varied = _varied(values, {name for each in trials for name in each.repeats})
         found: dict[tuple[Any, ...], Setting] = {}
         for run, own in zip(self.runs, values, strict=True):
-            setting = Setting({key: own[key] for key in varied if key in own})
+            setting = Setting({key: own.get(key, "unset") for key in varied})
             found.setdefault(tuple(setting.values.items()), setting).runs.append(run)
         self.settings = sorted(found.values(), key=self._place)
 
@@ -106,9 +107,15 @@ class Ranking:
     def headlines(self) -> list[str]:
         """The key that decides, then the test's, then the best epoch's or else validation's."""
         keys = sorted(filter(is_headline, {key for run in self.runs for key in run.data.metrics}))
-        stem = "best/" if self.key.startswith("best/") else "val"
-        rest = [*filter(is_of_the_test, keys), *(key for key in keys if key.startswith(stem))]
+        is_best = "best/" in self.key
+        others = (k for k in keys if ("best/" in k if is_best else stage_of(k) == "val"))
+        rest = [*filter(is_of_the_test, keys), *others]
         return list(dict.fromkeys([self.key, *rest]))
+
+
+def unclamped(value: float) -> float:
+    """SQL stores hold an infinity as the largest float."""
+    return value * math.inf if abs(value) == sys.float_info.max else value
 
 
 def is_repeat(key: str, repeats: Collection[str]) -> bool:

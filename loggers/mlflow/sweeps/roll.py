@@ -10,16 +10,16 @@ from typing import Any
 from lightmeter.loggers.files import read_json, write_json
 from lightmeter.loggers.mlflow import records, tags, uris
 from lightmeter.loggers.mlflow.courier import Courier
-from lightmeter.loggers.mlflow.journal import Journal, Refusal
+from lightmeter.loggers.mlflow.journal import Journal
 from lightmeter.loggers.mlflow.progress import Progress
 from lightmeter.loggers.mlflow.sweeps.ranking import VERSION
 
 
-def enter(folder: Path, run: dict[str, Any], job: int | None, timeout: float) -> None:
-    """Add a run, by its logger's identity."""
+def enter(folder: Path, header: dict[str, Any], entry: dict[str, Any]) -> None:
+    """Add a run: its journal's header, and its `job`, its `timeout` and its `parent` record."""
     with suppress(OSError):  # Then the parent only lacks its params.
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / f"{run['key']}.json", run | {"job": job, "timeout": timeout})
+        write_json(folder / f"{header['key']}.json", entry | {"header": header})
 
 
 def close(folder: Path, jobs: int) -> None:
@@ -28,7 +28,8 @@ def close(folder: Path, jobs: int) -> None:
     runs, by_parent = list(filter(None, map(read_json, paths))), defaultdict(list)
     shutil.rmtree(folder, ignore_errors=True)
     for run in runs:
-        by_parent[run["tracking_uri"], run["workspace"], run["experiment"]].append(run)
+        header = run["header"]
+        by_parent[header["tracking_uri"], header["workspace"], header["experiment"]].append(run)
     lost = max(jobs - len({run["job"] for run in runs}), 0)
     for own in by_parent.values():
         text = json.dumps({"version": VERSION, "runs": len(own), "lost": lost})
@@ -38,17 +39,19 @@ def close(folder: Path, jobs: int) -> None:
 
 def _send(record: bytes, run: dict[str, Any]) -> bool:
     """Whether the run's journal took the record."""
-    journal = Journal(Path(run["journal"]))
+    header = run["header"]
+    journal = Journal(Path(header["journal"]))
     try:
-        is_online = journal.header()["online"]
         if not journal.claim():
             return False
-        journal.next_segment().write_bytes(record)
-    except (OSError, Refusal):
+        if not journal.exists():  # It was delivered long ago, and has made room for others.
+            journal.create(header)
+        journal.next_segment().write_bytes(record + records.encode("parent", **run["parent"]))
+    except OSError:
         return False
     finally:
         journal.release()
-    if is_online:
-        progress = Progress(journal.path, uris.with_credentials(run["tracking_uri"]))
-        Courier(progress, run["workspace"], run["timeout"]).finish()
+    if header["online"]:
+        progress = Progress(journal.path, uris.with_credentials(header["tracking_uri"]))
+        Courier(progress, header["workspace"], run["timeout"]).finish()
     return True

@@ -50,9 +50,10 @@ def test_multiclass_charts_and_table(metrics):
     assert [sk.auc(*line) for line in drawn["roc"]["data"]] == approx(areas)
     table, _ = findings["heads"][0]["tables"]
     *scores, counts = sk.precision_recall_fscore_support(y, logits.argmax(1), **weighted)
-    assert [row[0] for row in table["data"]] == ["a", "b", "c"]
+    order = np.argsort(scores[2])
+    assert [row[0] for row in table["data"]] == ["abc"[at] for at in order]
     np.testing.assert_allclose(
-        [row[1:5] for row in table["data"]], np.c_[counts, np.array(scores).T]
+        [row[1:5] for row in table["data"]], np.c_[counts, np.array(scores).T][order]
     )
 
 
@@ -68,18 +69,18 @@ def test_regression_charts_leave_out_missing_targets():
     y[:3, 1] = math.nan
     monitor = MetricMonitor(["rmse"], options={"tasks": ["a", "b"]})
     drawn = charts(found(monitor, 4, preds=preds, targets=y))
-    assert drawn["predicted_1"]["labels"] == ["b"]
-    assert sorted(zip(*drawn["predicted_1"]["data"][0], strict=True)) == [
+    assert drawn["predicted_b"]["labels"] == ["b"]
+    assert sorted(zip(*drawn["predicted_b"]["data"][0], strict=True)) == [
         (v, 2 * v) for v in range(7, 20, 2)
     ]
-    assert sorted(drawn["residuals_0"]["data"][0][1]) == list(range(-18, 1, 2))
+    assert sorted(drawn["residuals_a"]["data"][0][1]) == list(range(-18, 1, 2))
 
 
 def test_groups_get_a_table_and_the_worst_is_named():
     y, groups = torch.ones(10), (torch.arange(10) < 4).long()
     monitor = MetricMonitor(["accuracy"], kind="binary", groups=["north", "south"])
     findings = found(monitor, preds=(torch.arange(10) > 0).float(), targets=y, groups=groups)
-    assert findings["heads"][0]["tables"][0]["data"] == [["north", 6, 1], ["south", 4, 0.75]]
+    assert findings["heads"][0]["tables"][0]["data"] == [["south", 4, 0.75], ["north", 6, 1]]
     assert findings["lines"][0]["worst_group"] == "south: 0.7500"
 
 

@@ -114,7 +114,7 @@ def test_the_accuracy_trap_is_named_in_the_report_and_the_closing_table(capsys):
     monitor = MetricMonitor(["accuracy", "recall", "f1"], kind="binary", intervals=0.95)
     trainer, report = support.run(monitor, support.batches(100, preds=scores, targets=y))
     verdicts = [line["verdict"] for line in report.findings("test")[0]["lines"]]
-    assert verdicts == ["no better", "unbeatable", "better"]
+    assert verdicts == ["no better", "unbeatable", "not clearly better"]
     summary.show(trainer)
     printed = capsys.readouterr().out
     with open(report.path, encoding="utf-8") as page:

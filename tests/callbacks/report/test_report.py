@@ -65,7 +65,7 @@ def test_testing_an_early_checkpoint_keeps_the_best_epoch():
     trainer.test(toys.Echo(), toys.loader(toys.rows(9)), "saved/epoch=0.ckpt", verbose=False)
     page = text_of(report)
     assert page.index("The checkpoint epoch=0.ckpt.") < page.index("Epoch 1,")
-    assert page.count("<svg") == 2
+    assert page.count("Confusion matrix</b>") == 2
 
 
 def test_nothing_is_drawn_until_training_is_over(monkeypatch):
@@ -78,7 +78,7 @@ def test_nothing_is_drawn_until_training_is_over(monkeypatch):
 
     report = MetricReport()
     fit(report, Clock(), epochs=3)
-    assert events == ["end", "draw"]
+    assert events == ["end", *["draw"] * 3]  # the matrix, and two learning curves
     assert "Last validation epoch" in text_of(report)
     assert "Epoch 2," in text_of(report)
 
@@ -128,8 +128,8 @@ def test_both_trackers_get_the_figures_and_mlflow_opens_the_table(recwarn):
     folder = figure.parent.relative_to(root).as_posix()
     experiment = client.get_run(run_id).info.experiment_id
     table = client.load_table(experiment, f"{folder}/by_class.json", [run_id])
-    assert table["class"].tolist() == NAMES
-    assert table["support"].tolist() == labels.bincount().tolist()
+    counts = zip(NAMES, labels.bincount().tolist(), strict=True)
+    assert dict(zip(table["class"], table["support"], strict=True)) == dict(counts)
     images = EventAccumulator(loggers[1].log_dir).Reload().Tags()["images"]
     assert images == [f"figures/{folder}/confusion"]
     assert not [each for each in recwarn if "Glyph" in str(each.message)]
@@ -180,6 +180,8 @@ def test_a_browser_shows_figures_and_names_as_text(tmp_path):
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.S)[1]))
     assert len(seen["widths"]) == 4
     assert min(seen["widths"]) >= 250
-    assert seen["listed"][:-20] == NAMES  # and then the worst rows
-    assert [seen["drawn"].count(name) for name in NAMES] == [4, 4, 4]  # two axes, two legends
+    assert sorted(seen["listed"][:-20]) == sorted(NAMES)  # and then the worst rows
+    assert [sum(name in text for text in seen["drawn"]) for name in NAMES] == [
+        3
+    ] * 3  # an axis, two legends
     assert seen["foreign"] == 0

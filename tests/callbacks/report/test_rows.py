@@ -80,7 +80,7 @@ def test_the_figures_are_drawn(metric, preds, targets, titles):
         MetricMonitor([metric]), batches(9, preds=preds, targets=targets), max_figures=3
     )
     page = Path(report.path).read_text("utf-8")
-    assert all(f"<b>{title}</b><svg" in page for title in titles)
+    assert all(f"<b>{title}</b><div><svg" in page for title in titles)
 
 
 def test_a_forecast_is_logged_by_quantile_and_horizon_in_the_targets_own_units():

@@ -60,9 +60,8 @@ def test_a_confident_models_cut_off_and_curves():
     assert precision[recall < 0.7].min() > 0.99
     (cuts, costs), least = drawn["cost"]["data"][0], (matrix[0, 1] + 20 * matrix[1, 0]) / 1000
     assert drawn["cost"]["axes"][0] == "Threshold, as a logit"
-    assert costs == approx(
-        [((logits >= c) * (1 - y)).sum() / 1000 + ((logits < c) * y).sum() / 50 for c in cuts]
-    )
+    acted = logits.numpy() >= np.c_[cuts]
+    assert costs == approx((acted * (1 - y.numpy()) + 20 * ~acted * y.numpy()).mean(1))
     assert min(costs) == approx(least, rel=0.3)
     assert drawn["cost"]["guide_labels"][1] == f"tuned: {least:.3g}"
     assert drawn["cost"]["note"] == "Mean costs: false alarm 1, miss 20."
