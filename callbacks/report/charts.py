@@ -226,9 +226,15 @@ def _cost(head: HeadResults, costs: HostArray, prices: dict[str, float]) -> Char
     ends = [0, len(mean) - 1] if not len(changes) else [changes[0], changes[-1] + 1]
     cheapest = logits[ends[0] : ends[1] + 1][mean[ends[0] : ends[1] + 1] == mean.min()]
     # Probabilities would crowd what matters against an end of the axis.
-    by_logit = max(map(abs, [abs(cheapest).min(), *marks.values()])) > _CROWDED and len(changes)
-    x = logits if by_logit else expit(logits)
-    shown = slice(max(ends[0] - 5, 0), ends[1] + 6) if by_logit else slice(None)
+    reach = max(map(abs, [abs(cheapest).min(), *marks.values()]))
+    by_logit = reach > _CROWDED and len(changes)
+    x, shown = expit(logits), slice(None)
+    if by_logit:
+        start, stop = np.searchsorted(logits, [-3 * reach, 3 * reach])
+        x, shown = (
+            logits,
+            slice(max(ends[0] - 5, min(start, ends[1]), 0), min(ends[1] + 6, stop + 1)),
+        )
     is_corner = np.r_[True, np.diff(mean[shown]) != 0] | np.r_[np.diff(mean[shown]) != 0, True]
     x, y = x[shown][is_corner], mean[shown][is_corner]
     kept = np.union1d(

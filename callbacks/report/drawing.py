@@ -23,7 +23,7 @@ _STYLE: dict[str, Any] = {
 }
 _GUIDE: dict[str, Any] = {"color": "#8a929c", "linestyle": "--", "linewidth": 0.9, "zorder": 1}
 _WIDTH, _HEIGHT = 3.6, 3.2  # inches
-_INCHES_PER_LETTER = 0.075
+_INCHES_PER_LETTER = 0.072
 
 
 class Picture(NamedTuple):

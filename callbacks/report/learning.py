@@ -66,7 +66,10 @@ def overfitting(history: History) -> str:
     (epoch, step, lowest), last = min(val, key=lambda point: point[2]), val[-1][2]
     if step == val[-1][1]:
         return "The validation loss was lowest at the very end, so more training may help."
-    then = min(train, key=lambda point: abs(point[1] - step))[2]
+    # An epoch's training loss is a mean over weights that are older than its validation's.
+    then = next((point for point in train[:-1] if point[1] > step), train[max(len(train) - 2, 0)])[
+        2
+    ]
     if min(point[2] for point in val[-2:] if point[1] > step) <= lowest + _RISE * abs(lowest):
         return "The validation loss ended near its lowest, so there is no sign of overfitting."
     rise = f"After epoch {epoch:g}, the validation loss rose from {score_text(lowest)}"
