@@ -40,7 +40,8 @@ def about(metric: Any) -> str:
     """What a built-in metric measures."""
     if not (metric.is_built_in and metric.has_lanes):
         return ""
-    if text := _METRICS.get(re.sub("^(binary|categorical)_", "", metric.alias)):
+    names = (re.sub("^(binary|categorical)_", "", each.alias) for each in (type(metric), metric))
+    if text := next(filter(None, map(_METRICS.get, names)), None):
         return text
     return (inspect.getdoc(metric) or "").partition("\n")[0].replace("`", "")
 

@@ -170,7 +170,8 @@ class MetricReport(Listener):
         said = summary.sentences(trainer, began, latest, self._history)
         html = page.render(title, said, curves, passes, own, svgs | drawn_too)
         alarm = [own.alarm] if own and own.alarm else []
-        trackers.send_page(trainer.loggers, html, passes, summary.as_markdown([*alarm, *said]))
+        described = summary.as_markdown([*alarm, *said[1:], said[0]])  # MLflow shows three lines.
+        trackers.send_page(trainer.loggers, html, passes, described)
         path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)
         files, target = fsspec.url_to_fs(path)
         files.makedirs(os.path.dirname(target), exist_ok=True)

@@ -24,7 +24,7 @@ def main() -> int:
     compare.add_argument("--tracking-uri", help="default: MLFLOW_TRACKING_URI, else mlflow.db")
 
     if sys.argv[1:2] == ["train"]:  # Hydra parses the rest.
-        from lightmeter.app.train import main as train
+        from lightmeter.app.command import main as train
 
         train()
         return 0

@@ -115,7 +115,7 @@ def test_your_own_module_in_the_working_folder():
     assert "recall" in commands.run(*with_train(*mine))
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["sync", "."]])
+@pytest.mark.parametrize("arguments", [["train", "--help"], ["sync", "."]])
 def test_help_and_sync_load_no_torch(arguments):
     code = f"""
 import atexit, sys

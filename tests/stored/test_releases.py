@@ -70,7 +70,8 @@ def test_a_checkpoint_of_all_five_callbacks_goes_on(path):
     best = {key: value for key, value in before[1].values.items() if not key.startswith(lacking)}
     best.pop("best/val/is_two/tuned/threshold")  # which those releases did not keep
     assert {key: after[1].values[key] for key in best} == approx(best)
-    assert min(step for step, _ in points["best/epoch"]) >= 15  # It must follow their points.
+    # MLflow shows the highest step, and their best values stand at those of their epochs.
+    assert (points["best/epoch"][0][0] >= 15) == (not path.name.startswith("summaries"))
     (got,), (want,) = after[3].findings("fit"), before[3].findings("fit")
     assert got["about"] == want["about"] == "Epoch 0, after 5 steps."
 

@@ -31,7 +31,7 @@ def description(ranking: Ranking, has_ended: bool, lost: int) -> str:
     text += f" {tally(ranking, lost)}"
     text += " After ± stands the standard deviation." * any(s.runs[1:] for s in ranking.settings)
     keys = shown_keys(ranking)
-    text += "\n\n" + _row("Setting", "Runs", *map(_code, keys)) + _row(*["---"] * (2 + len(keys)))
+    text += "\n\n" + _row("Setting", "Runs", *map(_code, keys)) + _row(*[":--"] * (2 + len(keys)))
     for at, setting in enumerate(ranking.settings):
         scores = (spread_text(setting.spread(each)) for each in keys)
         row = _row(
@@ -95,7 +95,9 @@ def _count(number: int, noun: str) -> str:
 
 
 def _row(*cells: str) -> str:
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
+    """With a wide space after each cell, since MLflow's page leaves none."""
+    texts = (cell if cell == ":--" else cell.replace("|", r"\|") + "&emsp;" for cell in cells)
+    return f"| {' | '.join(texts)} |\n"
 
 
 def _code(text: str) -> str:

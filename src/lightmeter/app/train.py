@@ -2,11 +2,8 @@
 
 import difflib
 import inspect
-import os
-import sys
 from typing import Any
 
-import hydra
 from hydra.utils import instantiate
 from lightning.pytorch import LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -30,20 +27,6 @@ _KEYS = (
     "callbacks",
     "logger",
 )
-
-
-def main() -> None:
-    """Run Hydra on the arguments after `train`."""
-    command = sys.argv
-    sys.path.append(os.getcwd())  # so that `_target_` finds the user's modules
-
-    @hydra.main("pkg://lightmeter.app.configs", "train", version_base="1.3")
-    def job(config: DictConfig) -> float | None:
-        sys.argv = command  # Lightning starts the other ranks by repeating it.
-        return train(config)
-
-    sys.argv = [command[0], *command[2:]]
-    job()
 
 
 def train(config: DictConfig) -> float | None:

@@ -155,7 +155,7 @@ def test_the_learning_curves_survive_a_resume_and_the_summary_reaches_mlflow(mak
     loss, _ = learning.charts(report._history, None)
     assert (loss["labels"], loss["data"]) == (["train", "val"], [[[0, 1, 2, 3], [3, 1, 2, 4]]] * 2)
     text = run.data.tags["mlflow.note.content"]
-    assert text.startswith("Mine.\n\n- This is a run of Echo, started on 20")
+    assert text.startswith("Mine.\n\n- ") and "- This is a run of Echo, started on 20" in text
     assert "- The best epoch is 1, counted from 0. It has the lowest val/loss: 1.0000." in text
     assert {
         point.step for point in client.get_metric_history(run.info.run_id, "best/val/loss")
