@@ -18,10 +18,10 @@ from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
 from lightmeter.metrics.binary import DecisionMetric
 from lightmeter.metrics.snapshot import Member, Name
-from lightmeter.metrics.statistics import BinaryCounts, Census, Statistic
+from lightmeter.metrics.statistics import BinaryCounts, Statistic
 from lightmeter.metrics.statistics.counts import ExactThreshold
 from lightmeter.metrics.statistics.counts import thresholds as thresholds_of
-from lightmeter.metrics.tuning import Objective, Tuning
+from lightmeter.metrics.tuning import Labelled, Objective, Tuning
 
 STATE_VERSION = 2  # Version 1 lacks the numbers of rows.
 
@@ -85,6 +85,7 @@ class ThresholdTuner(Listener):
         for head, template in self._templates(spec).items():
             if spec.stage == "val":
                 yield head, self.objective.statistic(template)
+                yield head, Labelled(template.reader)
             elif counts := self._counts(spec, head, template):
                 yield head, counts
 
@@ -126,8 +127,10 @@ class ThresholdTuner(Listener):
             if results[0].stage == "val":
                 shown = [self._chosen(results)]
                 self.thresholds[name] = self._tune(shown[0], head, template)
-                census = shown[0].snapshot.summary(head, Census(template.reader))
-                self._rows[name] = float(census["support"].mean()) if census else 0.0
+                counted = shown[0].snapshot.summary(head, Labelled(template.reader))
+                self._rows[name] = float(
+                    min(filter(None, counted["cells"]), default=0) if counted else 0
+                )
             for each in shown if name in self.thresholds else ():
                 key, cuts = each.stem + "/".join([*head, "tuned/threshold"]), self.thresholds[name]
                 keys = [f"{key}_by_task/{task}" for task in template.task_names]

@@ -25,6 +25,15 @@ class KeptCuts(KeptScores):
         return [Cuts.of(scores, weight, labels) for weight, scores, labels in rows]
 
 
+class Labelled(Statistic):
+    """How many `cells` each lane has, whatever their weights."""
+
+    cellwise = True
+
+    def from_batch(self, cells: Any) -> State:
+        return {"cells": cells.by_lane(cells.counted)}
+
+
 @dataclass(frozen=True)
 class Objective:
     """The least cost, the best F-beta, or the strictest or laxest cut that meets a requirement."""
@@ -106,5 +115,5 @@ class Tuning(NamedTuple):
     cuts: list[float]
     from_logits: bool
     objective: Objective
-    rows: float | None  # of validation, for each task on average
+    rows: float | None  # how many targets validation had, in the task with the fewest
     counts: BinaryCounts | None  # what a test gathers at them

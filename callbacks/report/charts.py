@@ -248,9 +248,10 @@ def _cost(head: HeadResults, costs: HostArray, prices: dict[str, float]) -> Char
     found = chart(
         "cost", "Cost against threshold", "lines", axes, [[x[kept], y[kept]]], {}, note, guides
     )
-    scores = {"default": "decision_cost", "tuned": "tuned/decision_cost"}
+    priced = (each for each in head.scores.values() if hasattr(each.metric, "outcome_costs"))
+    costs_at = {getattr(each.metric.strategy, "at", None): each.value for each in priced}
     found["guide_labels"] = [
-        name + (f": {head.scores[scores[name]].value:.3g}" if scores[name] in head.scores else "")
+        name + (f": {costs_at[cuts[name][0]]:.3g}" if cuts[name][0] in costs_at else "")
         for name in marks
     ]
     return found

@@ -9,11 +9,12 @@ import numpy as np
 from lightmeter.callbacks.report.findings import count_text, printable, score_text
 from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.metrics import outcomes
-from lightmeter.metrics.statistics import BinaryCounts, Counts
+from lightmeter.metrics.statistics import BinaryCounts
 from lightmeter.metrics.statistics.counts import ExactThreshold
+from lightmeter.metrics.tuning import Objective
 
 _MOST_TASKS = 8  # in a sentence. The table has all.
-_PLACES = 18
+_PLACES, _ROUNDING = 18, 1e-9
 
 
 def logit_of(cut: float, from_logits: bool) -> float:
@@ -67,38 +68,64 @@ def misses(head: HeadResults) -> Iterator[str]:
 def advice(head: HeadResults) -> list[str]:
     """The cut-off to use and how it was chosen; after a test, how it did against the default."""
     if (tuning := head.tuning) is None:
-        fixed = [place(head, each) for each in head.decisions if head.is_decided]
-        return [f"Rows count as positive above {fixed[0]}, which was not tuned."] if fixed else []
-    texts = [text_in(head, cut, tuning.from_logits) for cut in tuning.cuts]
-    cuts = f"cut-off is {texts[0]}"
-    if texts[1:]:
-        pairs = zip(head.metrics[0].task_names, texts[:_MOST_TASKS], strict=False)
-        cuts = "cut-offs are " + ", ".join(f"{text} for {printable(task)}" for task, text in pairs)
-        cuts += ", and more in the table by task" * (len(texts) > _MOST_TASKS)
-    rows = "the" if tuning.rows is None else count_text(tuning.rows)
-    each = " for each task" * bool(texts[1:])
-    found = f"The tuned {cuts}, chosen{each} for {tuning.objective.text} on {rows} validation rows."
-    return [found, *_against_the_default(head)]
-
-
-def _against_the_default(head: HeadResults) -> Iterator[str]:
-    assert head.tuning is not None
-    if not (head.tuned and head.summary(head.tuned)):
-        return
-    objective, default = head.tuning.objective, head.decisions[0]
-    tuned, usual = (
-        Counts(*(c.sum(keepdims=True) for c in head.summary(s))) for s in (head.tuned, default)
+        fixed = " and ".join(place(head, each) for each in head.decisions if head.is_decided)
+        return [f"The metrics decide at {fixed}, as they were given."] if fixed else []
+    names = (
+        [f" for {printable(task)}" for task in head.metrics[0].task_names]
+        if tuning.cuts[1:]
+        else [""]
     )
+    tuned, untuned = list[str](), list[str]()
+    for cut, name in zip(tuning.cuts, names, strict=True):
+        text = text_in(head, cut, tuning.from_logits) + name
+        (tuned if isinstance(cut, ExactThreshold) else untuned).append(text)
+    found = []
+    if tuned:
+        each = "at least " * bool(tuned[1:])
+        rows = "the" if tuning.rows is None else each + count_text(tuning.rows)
+        found.append(
+            f"The tuned cut-off is {_listed(tuned)}. It aims at {tuning.objective.text}, and was "
+            f"chosen on {rows} validation targets{' each' * bool(tuned[1:])}."
+        )
+    if untuned:
+        found.append(
+            f"The cut-off stays {_listed(untuned)}: validation had no positives or had NaN scores, "
+            "so there was nothing to tune on."
+        )
+    is_tested = tuned and head.tuned and head.summary(head.tuned)
+    return [*found, _on_the_test(head, tuning.objective, names)] if is_tested else found
+
+
+def _on_the_test(head: HeadResults, objective: Objective, names: list[str]) -> str:
+    tuned, usual = head.summary(head.tuned), head.summary(head.decisions[0])
     if objective.name in ("recall", "precision"):
-        reached = float(getattr(outcomes, objective.name)(tuned, 0)[0])
-        verdict = "meets" if reached >= objective.at_least else "falls short of"
-        yield f"On the test, its {objective.name} is {score_text(reached)}, which {verdict} that."
-        return
+        reached = getattr(outcomes, objective.name)(tuned, 0)
+        short = [
+            score_text(value) + name
+            for value, name, positives in zip(reached, names, tuned.labelled, strict=False)
+            if positives and value < objective.at_least - _ROUNDING
+        ]
+        if short:
+            return f"On the test it falls short, with a {objective.name} of {_listed(short)}."
+        return (
+            "On the test it reaches that." if tuned.labelled.any() else "The test has no positives."
+        )
     if objective.name == "cost":
         new, old = (head.scores[f"{stem}decision_cost"].value for stem in ("tuned/", ""))
         said, is_worse = f"it costs {score_text(new)} a row", new > old
     else:
-        new, old = (float(outcomes.f_beta(each, objective.beta, 0)[0]) for each in (tuned, usual))
+        scores = (
+            outcomes.f_beta(own, objective.beta, 0)[own.labelled + own.tn + own.fp > 0]
+            for own in (tuned, usual)
+        )
+        new, old = (float(each.mean()) for each in scores)
         said, is_worse = f"its F{objective.beta:g} is {score_text(new)}", new < old
-    doubt = " It did worse than the default: those rows may be too few to tune on." * is_worse
-    yield f"On the test, {said}, against {score_text(old)} at the default cut-off.{doubt}"
+        if head.decisions[0] == head.tuned:  # No metric has a cut-off of its own.
+            return f"On the test, {said}."
+    doubt = " It did worse than the default: those may be too few to tune on." * is_worse
+    return f"On the test, {said}, against {score_text(old)} at the default cut-off.{doubt}"
+
+
+def _listed(texts: list[str]) -> str:
+    rest = f", and {len(texts) - _MOST_TASKS:,} more" * (len(texts) > _MOST_TASKS)
+    return ", ".join(texts[:_MOST_TASKS]) + rest

@@ -50,8 +50,13 @@ def entries(passes: Sequence[Findings]) -> Iterator[tuple[str, str]]:
     """Each term that these passes show, with its meaning."""
     lines = [line for each in passes for line in each["lines"]]
     tables = [table for each in passes for head in each["heads"] for table in head["tables"]]
-    named = {line["name"].rpartition("/")[2]: line.get("about") for line in reversed(lines)}
-    yield from ((name, text) for name, text in reversed(named.items()) if text)
+    meanings: dict[str, dict[str, str]] = {}  # by a name's last part, and then by their text
+    for line in (line for line in lines if line.get("about")):
+        meanings.setdefault(line["name"].rpartition("/")[2], {}).setdefault(
+            line["about"], line["name"]
+        )
+    for short, own in meanings.items():
+        yield from ((name if len(own) > 1 else short, text) for text, name in own.items())
     is_shown = {
         "support": bool(lines),
         "constant guess": any(line["guess"] is not None for line in lines),

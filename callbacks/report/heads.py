@@ -144,7 +144,10 @@ def _by_kind(
         curve = _own(metrics, s.KeptScores) or steps
         tenths = BinaryCalibrationError(from_logits=logits, bins=10).statistic()
         calibration = calibration or replace(tenths, reader=reader)
-    priced = next((m for m in metrics if hasattr(m, "outcome_costs") and m.threshold_costs()), None)
+    # The last, as for the tuner.
+    priced = next(
+        (m for m in metrics[::-1] if hasattr(m, "outcome_costs") and m.threshold_costs()), None
+    )
     own = {
         "counts": next(iter(decisions(metrics)), None),
         "costs": priced and priced.threshold_costs(),

@@ -56,29 +56,32 @@ def charts(history: History, best: tuple[int, int] | None) -> Iterator[Chart]:
         )
 
 
-def overfitting(history: History) -> str:
-    """What the first loss that was both trained on and validated shows."""
+def overfitting(history: History, judged: str) -> str:
+    """What the first loss shows that was both trained on and validated; by the `judged` loader."""
     losses = (lines for name, lines in history.items() if name.endswith("loss"))
-    lines = next((own for own in losses if "train" in own and len(own) > 1), {})
-    val = next((_finite(own) for name, own in lines.items() if name != "train"), [])
-    if len(val) < 3 or not (train := _finite(lines["train"])):
+    lines = dict(next((own for own in losses if "train" in own and len(own) > 1), {}))
+    if not (train := lines.pop("train", None)):
         return ""
-    (epoch, step, lowest), last = min(val, key=lambda point: point[2]), val[-1][2]
+    name = next((each for each in lines if f"{each}/" in judged), next(iter(lines)))
+    val, loss = lines[name], f"validation loss{f' of {printable(name)}' * (len(lines) > 1)}"
+    if not math.isfinite(last := val[-1][2]):
+        return f"The {loss} ended as {last}: training may have diverged."
+    if len(val := [point for point in val if math.isfinite(point[2])]) < 3:
+        return ""
+    epoch, step, lowest = min(val, key=lambda point: point[2])
     if step == val[-1][1]:
-        return "The validation loss was lowest at the very end, so more training may help."
+        return f"The {loss} was lowest at the very end, so more training may help."
+    # A loss below 0 has an offset that says nothing of its size.
+    limit = lowest + _RISE * (lowest if lowest > 0 else max(point[2] for point in val) - lowest)
+    if last <= limit:
+        return f"The {loss} ended near its lowest, so there is no sign of overfitting."
+    rise = f"The {loss} rose from {score_text(lowest)} in epoch {epoch:g} to {score_text(last)}"
+    if val[-2][2] <= limit:
+        return f"{rise}, but only at the last validation, which may be noise."
     # An epoch's training loss is a mean over weights that are older than its validation's.
-    then = next((point for point in train[:-1] if point[1] > step), train[max(len(train) - 2, 0)])[
-        2
-    ]
-    if min(point[2] for point in val[-2:] if point[1] > step) <= lowest + _RISE * abs(lowest):
-        return "The validation loss ended near its lowest, so there is no sign of overfitting."
-    rise = f"After epoch {epoch:g}, the validation loss rose from {score_text(lowest)}"
-    rise += f" to {score_text(last)}"
-    if train[-1][2] >= then:
+    if len(since := [point[2] for point in train if point[1] > step]) < 2:
+        return f"{rise}, which may be overfitting."
+    if not since[-1] < since[0]:
         return f"{rise}, and the training loss did not fall either."
-    fall = f"the training loss fell from {score_text(then)} to {score_text(train[-1][2])}"
+    fall = f"the training loss fell from {score_text(since[0])} to {score_text(since[-1])}"
     return f"{rise} while {fall}: a sign of overfitting."
-
-
-def _finite(points: list[list[float]]) -> list[list[float]]:
-    return [point for point in points if math.isfinite(point[2])]

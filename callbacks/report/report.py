@@ -6,7 +6,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import fsspec
@@ -45,6 +45,7 @@ from lightmeter.metrics.statistics import Statistic
 log = logging.getLogger(__name__)
 
 STATE_VERSION = 2  # Version 1 lacks the learning curves, and the keys that findings do not require.
+_WHOLE_FIT = ".fit.json"  # the callback's state, as of the end of `fit`
 _TIME = "%Y%m%d-%H%M%S"
 _FIT, _IN_PAGE_ORDER = "fit", ("test", "validate", "fit")
 
@@ -87,6 +88,7 @@ class MetricReport(Listener):
         self._name = f"{time.strftime(_TIME)}-{uuid.uuid4().hex[:6]}"
         self._found: dict[str, dict[str, list[Findings]]] = {}  # by call, then monitor's prefix
         self._history: learning.History = {}
+        self._trained: list[str] = []  # what the summary says of a whole `fit`
         self._svgs: dict[str, dict[int, str]] = {}  # by call, then the chart's id
         self._health: tuple[Record, health.Health, dict[int, str]] | None = None  # and its SVGs
 
@@ -104,7 +106,7 @@ class MetricReport(Listener):
             self._found = {_FIT: self._found.get(_FIT, {})}
         else:
             self._start_afresh()
-        hand_back(trainer, self, "path", "_name", "_found", "_history")
+        hand_back(trainer, self, "path", "_name", "_found", "_history", "_trained")
 
     def names_rows(self, stage: str) -> bool:
         """In the stages that it covers."""
@@ -142,6 +144,8 @@ class MetricReport(Listener):
     def _publish(self, trainer: Trainer, record: Record | None) -> None:
         from lightmeter.callbacks.report import drawing, page
 
+        path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)
+        self._exchange_fit(trainer, os.path.join(os.path.dirname(path), _WHOLE_FIT))
         for call in self._found:
             if call == self._call or call not in self._svgs:
                 is_sent = call == self._call and trackers.take_figures(trainer.loggers)
@@ -167,16 +171,34 @@ class MetricReport(Listener):
         title += f": {printable(name)}" if (name := run_name(trainer)) else ""
         began = time.strftime("%Y-%m-%d at %H:%M", time.strptime(self._name[:15], _TIME))
         latest = next(filter(None, map(self.findings, _IN_PAGE_ORDER)), [])
-        said = summary.sentences(trainer, began, latest, self._history)
+        said = [summary.of_the_run(trainer, began), *self._trained, *summary.of_passes(latest)]
         html = page.render(title, said, curves, passes, own, svgs | drawn_too)
         alarm = [own.alarm] if own and own.alarm else []
         described = summary.as_markdown([*alarm, *said[1:], said[0]])  # MLflow shows three lines.
         trackers.send_page(trainer.loggers, html, passes, described)
-        path = os.path.join(self.dirpath or self._run_folder(trainer), trackers.PAGE)
-        files, target = fsspec.url_to_fs(path)
-        files.makedirs(os.path.dirname(target), exist_ok=True)
-        files.pipe_file(target, html.encode())
+        _write(path, html)
         self.path = path
+
+    def _exchange_fit(self, trainer: Trainer, path: str) -> None:
+        """A `fit` leaves what it found beside the page, for a later job that tests a checkpoint."""
+        if self._call == _FIT:
+            self._trained = summary.of_training(trainer, self._history)
+            with suppress(OSError):  # The page will say so, once the trackers have it.
+                _write(path, json.dumps(self.state_dict() | {"trained": self._trained}))
+        elif not self._trained:
+            files, target = fsspec.url_to_fs(path)
+            whole = json.loads(files.cat_file(target)) if files.exists(target) else {}
+            if whole.get("name") == self._name:
+                self._take(whole)
+
+    def _take(self, state: dict[str, Any]) -> None:
+        self.check_version(state, STATE_VERSION)
+        self._name, self._found[_FIT] = state["name"], json.loads(state["best"])
+        self._history, self._trained = (
+            json.loads(state.get("curves", "{}")),
+            state.get("trained", []),
+        )
+        self._svgs.pop(_FIT, None)
 
     def _run_folder(self, trainer: Trainer) -> str:
         for logger in trainer.loggers:
@@ -205,11 +227,15 @@ class MetricReport(Listener):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint. Evaluating an earlier one keeps what the whole fit found."""
-        self.check_version(state_dict, STATE_VERSION)
         if self._call == _FIT or state_dict["name"] != self._name or not self.findings(_FIT):
             self._start_afresh()
-            self._name, self._found[_FIT] = state_dict["name"], json.loads(state_dict["best"])
-            self._history = json.loads(state_dict.get("curves", "{}"))
+            self._take(state_dict)
+
+
+def _write(path: str, text: str) -> None:
+    files, target = fsspec.url_to_fs(path)
+    files.makedirs(os.path.dirname(target), exist_ok=True)
+    files.pipe_file(target, text.encode())
 
 
 def _findings(
@@ -222,7 +248,8 @@ def _findings(
         about = f"The checkpoint {name}." if name else "The weights in memory."
     else:
         about = f"Epoch {trainer.current_epoch}, after {trainer.global_step:,} steps."
-        if any(isinstance(each, BestMetrics) for each in callbacks_of(trainer)):
+        judges = [each for each in callbacks_of(trainer) if isinstance(each, BestMetrics)]
+        if judges and not judges[0].judges_training:
             title, stem = "Best validation epoch", f"best/{stem}"
         else:
             title = "Last validation epoch"
@@ -246,7 +273,9 @@ def _of_head(
     counts = head.class_counts
     names = tables.names_for(classes, len(counts.tp)) if counts else ()
     return HeadFindings(
-        summary=[] if head.nans else [*weakest.sentences(head, names), *cutoffs.advice(head)],
+        summary=verdicts.notes(head)
+        if head.nans
+        else [*weakest.sentences(head, names), *cutoffs.advice(head)],
         route=list(head.name),
         notes=verdicts.notes(head),
         charts=charts.charts(head, classes, from_logits),

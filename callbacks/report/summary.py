@@ -12,21 +12,28 @@ from lightmeter.callbacks.report import learning
 from lightmeter.callbacks.report.findings import Findings, Line, guess_text, printable, score_text
 from lightmeter.callbacks.run_keeper import run_name
 
-_MOST_PASSES, _MOST_HEADS, _MOST_NAMES = 3, 6, 6
+_MOST_SENTENCES, _MOST_NAMES = 16, 6
 
 
-def sentences(
-    trainer: Trainer, began: str, passes: Sequence[Findings], history: learning.History
-) -> list[str]:
-    """`passes` are those of the test, or else of validation."""
-    found = [_which_run(trainer, began), _best_epoch(trainer), learning.overfitting(history)]
-    for own in passes[:_MOST_PASSES]:
+def of_training(trainer: Trainer, history: learning.History) -> list[str]:
+    """What only the end of a `fit` knows: a checkpoint lacks the later epochs."""
+    judged = "".join(e.monitor for e in callbacks_of(trainer) if isinstance(e, BestMetrics))
+    return list(filter(None, [_best_epoch(trainer), learning.overfitting(history, judged)]))
+
+
+def of_passes(passes: Sequence[Findings]) -> list[str]:
+    """Each pass against guessing, and what each head has to say."""
+    found = []
+    for own in passes:
         found.append(_against_guessing(own))
-        heads = [head for head in own["heads"] if head.get("summary")]
-        for head in heads[:_MOST_HEADS]:
-            name = printable("/".join(head["route"]))
+        for head in (head for head in own["heads"] if head.get("summary")):
+            name = printable((own["stem"] if passes[1:] else "") + "/".join(head["route"])).strip(
+                "/"
+            )
             found.append(f"For {name}: " * bool(name) + " ".join(head["summary"]))
-    return list(filter(None, found))
+    found = list(filter(None, found))
+    rest = f"{len(found) - _MOST_SENTENCES} more such findings are left to the tables."
+    return found[:_MOST_SENTENCES] + [rest] * (len(found) > _MOST_SENTENCES)
 
 
 def as_markdown(summary: Sequence[str]) -> str:
@@ -35,7 +42,8 @@ def as_markdown(summary: Sequence[str]) -> str:
     return "".join(f"- {each}\n" for each in items) + "\nThe artifact report.html has the details."
 
 
-def _which_run(trainer: Trainer, began: str) -> str:
+def of_the_run(trainer: Trainer, began: str) -> str:
+    """Its name, its start, and what sets it apart."""
     name, module = run_name(trainer), type(trainer.lightning_module).__name__
     text = f"This is {f'the run {name}' if name else 'a run'} of {module}, started on {began}"
     for each in callbacks_of(trainer):
@@ -75,7 +83,8 @@ def _against_guessing(found: Findings) -> str:
             "" if wins[0]["interval"] else " No interval was measured, so a small gain may be luck."
         )
         parts.insert(0, f"The model beats a constant guess at {which}: {example}.{doubt}")
-    return f"{found['title']}: {parts[0][0].lower()}{' '.join(parts)[1:]}"
+    weights = found["about"][0].lower() + found["about"][1:-1]
+    return f"{found['title']} ({weights}): {parts[0][0].lower()}{' '.join(parts)[1:]}"
 
 
 def _verdicts(judged: Sequence[Line]) -> Iterator[str]:

@@ -36,7 +36,9 @@ def task_skills(head: HeadResults) -> Skills | None:
         perfect = float(score.metric.direction is Direction.MAXIMIZE)
         is_bounded = not (values > 1).any() if perfect else not (values < 0).any()
         if is_bounded and not score.metric.is_unbeatable and "profit" not in score.metric.alias:
-            return Skills(name, guesses, ratio(values - guesses, perfect - guesses, np.nan))
+            skills = ratio(values - guesses, perfect - guesses, np.nan)
+            is_lost = (guesses == perfect) & (abs(values - perfect) > _ROUNDING)  # to a constant
+            return Skills(name, guesses, np.where(is_lost, -np.inf, np.asarray(skills)))
     return None
 
 
@@ -51,13 +53,17 @@ def sentences(head: HeadResults, classes: Sequence[Any]) -> list[str]:
         )
         if losing := [t for (t, _), s in zip(tasks, own.skills, strict=True) if s < -_ROUNDING]:
             found.append(f"The model is worse than guessing at {_listed(losing)}.")
-    if (counts := head.class_counts) and np.count_nonzero(counts.labelled) > 1:
-        found += _of_classes(counts, classes)
+    if counts := head.class_counts:
+        excluded = [
+            n for each in head.metrics for n in getattr(each, "exclude_classes", None) or ()
+        ]
+        counted = (counts.labelled > 0) & ~np.isin(np.arange(len(counts.tp)), excluded)
+        found += _of_classes(counts, counted, classes) if np.count_nonzero(counted) > 1 else []
     return found
 
 
-def _of_classes(counts: Counts, names: Sequence[Any]) -> list[str]:
-    f1 = np.where(counts.labelled > 0, outcomes.f_beta(counts, 1, 0), np.nan)
+def _of_classes(counts: Counts, counted: Any, names: Sequence[Any]) -> list[str]:
+    f1 = np.where(counted, outcomes.f_beta(counts, 1, 0), np.nan)
     at = int(np.nanargmin(f1))
     if f1[at] == 1:
         return []
@@ -65,7 +71,7 @@ def _of_classes(counts: Counts, names: Sequence[Any]) -> list[str]:
         f"The weakest class is {printable(str(names[at]))}, with an F1 of {score_text(f1[at])}."
     ]
     by_chance = counts.labelled * counts.predicted / counts.labelled.sum()
-    if len(losing := np.flatnonzero((counts.labelled > 0) & (counts.tp <= by_chance))):
+    if len(losing := np.flatnonzero(counted & (counts.tp <= by_chance))):
         listed = _listed([names[each] for each in losing.tolist()])
         found.append(f"It finds no more than random guessing would of the classes: {listed}.")
     return found

@@ -85,7 +85,7 @@ def test_a_tuned_cut_off_that_did_worse_is_said_to():
     test = torch.tensor([0.1, 0.6, 0.9, 0.9]), torch.tensor([0, 1, 1, 1])
     monitor = MetricMonitor(["cost"], kind="cost", options={"matrix": MATRIX})
     _, page = tuned(monitor, ThresholdTuner("cost"), val, test)
-    assert "chosen for the least cost on 3 validation rows" in page
+    assert "the least cost, and was chosen on 3 validation targets" in page
     assert "it costs 5.0000 a row, against 0.0000 at the default cut-off. It did worse" in page
 
 
@@ -127,9 +127,16 @@ def test_the_weakest_class_and_one_that_is_only_guessed():
 @pytest.mark.parametrize(
     ("train", "val", "words"),
     [
-        ([4, 3, 2, 1], [4, 2, 3, 4], "rose from 2.0000 to 4.0000 while the training loss fell"),
+        (
+            [4, 3, 2, 1],
+            [4, 2, 3, 4],
+            "from 2.0000 in epoch 1 to 4.0000 while the training loss fell",
+        ),
         ([4, 3, 5, 6], [4, 2, 3, 4], "did not fall either"),
         ([4, 3, 2, 1], [4, 2, 2.01, 2.02], "no sign of overfitting"),
+        ([4, 3, 2, 1], [4, 2, 2.01, 9], "only at the last validation"),
+        ([4, 3, 2, 1], [4, 3, 2, np.nan], "may have diverged"),
+        ([4, 3, 2, 1], [-99, -100, -99, -98], "a sign of overfitting"),
         ([4, 3, 2, 1], [4, 3, 2, 1], "more training may help"),
     ],
 )
@@ -138,7 +145,7 @@ def test_signs_of_overfitting(train, val, words):
     history = {
         "loss": {k: [[at, at + 1, v] for at, v in enumerate(own)] for k, own in lines.items()}
     }
-    assert words in learning.overfitting(history)
+    assert words in learning.overfitting(history, "")
 
 
 def test_the_learning_curves_survive_a_resume_and_the_summary_reaches_mlflow(make_logger, client):
@@ -161,6 +168,36 @@ def test_the_learning_curves_survive_a_resume_and_the_summary_reaches_mlflow(mak
         point.step for point in client.get_metric_history(run.info.run_id, "best/val/loss")
     } == {0}
     assert (run.data.metrics["best/val/loss"], run.data.metrics["best/epoch"]) == (1, 1)
+
+
+@pytest.mark.parametrize("is_new", [False, True], ids=["the same trainer", "a new one"])
+def test_testing_an_early_checkpoint_leaves_what_the_whole_fit_found(is_new):
+    def make():
+        keep = ModelCheckpoint("kept", "{epoch}", save_top_k=-1)
+        return toys.trainer(
+            toys.monitor(), BestMetrics(), MetricReport(max_figures=0), keep, max_epochs=4
+        )
+
+    (run := make()).fit(model := scripted([3, 1, 2, 4, 0]), toys.loader(DATA), toys.loader(DATA))
+    (make() if is_new else run).test(model, toys.loader(DATA), "kept/epoch=0.ckpt", verbose=False)
+    page = next(Path().rglob("report.html")).read_text("utf-8")
+    for words in "best epoch is 1", "in epoch 1 to 4.0000", "Test (the checkpoint epoch=0.ckpt)":
+        assert words in page
+
+
+def test_each_task_is_held_to_its_target_and_one_that_cannot_be_tuned_is_named():
+    x, y = torch.tensor([[0.1] * 3, [0.9] * 3] * 5), torch.tensor([[0, 0, 0], [1, 1, 0]] * 5)
+    worse = torch.cat([x[:-1], torch.tensor([[0.9, 0.2, 0.9]])])
+    monitor = MetricMonitor(["recall"], kind="binary", options={"tasks": ["a", "b", "c"]})
+    _, page = tuned(monitor, ThresholdTuner("recall", at_least=0.9), (x, y), (worse, y))
+    assert "falls short, with a recall of 0.8000 for b." in page
+    assert "stays 0.5 for c: validation had no positives" in page
+
+
+def test_a_head_of_nan_is_in_the_summary():
+    x, y = torch.tensor([np.nan, 1.0]), torch.ones(2)
+    findings = found(MetricMonitor(["mae"]), preds=x, targets=y)
+    assert summary.of_passes([findings]) == ["1 predictions are NaN."]
 
 
 def test_names_stay_text_in_the_description():
