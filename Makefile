@@ -12,8 +12,9 @@ demo: $(VENV)/.base
 	$(BIN)/lightmeter train experiment=digits
 	@echo "Both commands are in the virtual environment: . $(VENV)/bin/activate"
 
+# Three at a time on two cores, since many tests wait for a server or a timeout.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile tests --doctest-modules --pyargs lightmeter
+	$(BIN)/pytest -n 3 --dist loadfile tests --doctest-modules --pyargs lightmeter
 
 # The oldest versions that pyproject.toml admits. QUICK=tests runs all of the tests on them.
 QUICK ?= tests/stored tests/metrics/cost tests/metrics/test_classification.py \
@@ -21,9 +22,10 @@ QUICK ?= tests/stored tests/metrics/cost tests/metrics/test_classification.py \
 	tests/callbacks/test_monitor.py tests/callbacks/test_restarts.py tests/app/test_adoption.py \
 	tests/loggers/test_mlflow_logger.py tests/accelerator/test_callbacks.py \
 	tests/app/test_recipes.py tests/callbacks/test_loops.py tests/callbacks/health \
-	tests/metrics/test_retrieval.py
+	tests/metrics/test_retrieval.py tests/comparison tests/loggers/test_best_model.py \
+	tests/loggers/test_names.py
 test-oldest: $(OLDEST)/.dev
-	$(OLDEST)/bin/pytest -q --disable-warnings -n 2 --dist loadfile $(QUICK)
+	$(OLDEST)/bin/pytest -q --disable-warnings -n 3 --dist loadfile $(QUICK)
 	cd "$$(mktemp -d)" && $(abspath $(OLDEST))/bin/lightmeter train experiment=digits \
 		++trainer.enable_progress_bar=false && rm -r "$$PWD"
 

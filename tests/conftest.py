@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 # Before torch loads: tests run side by side, and its idle threads would spin on each other's cores.
@@ -9,6 +10,9 @@ from hypothesis import settings
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+# From Python 3.14 on, each worker of a loader would import these anew.
+multiprocessing.set_forkserver_preload(["lightning.pytorch"])
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

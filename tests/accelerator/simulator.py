@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 DEVICE, CPU = torch.device("meta"), torch.device("cpu")
@@ -55,7 +54,7 @@ class SimulatedGPU(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        _mapped((tensors := []).append, (args, kwargs))
         goal = kwargs.get("device") or (args[0].device if func is aten.copy_.default else None)
         if goal != DEVICE and not any(tensor.is_meta for tensor in tensors):
             return func(*args, **kwargs)
@@ -65,11 +64,11 @@ class SimulatedGPU(TorchDispatchMode):
         self.check(func, args, kwargs, tensors, goal)
         twins = [(_twin(tensor), tensor) for tensor in tensors if tensor.is_meta]
         by_original = {id(original): twin for twin, original in twins}
-        args, kwargs = tree_map_only(Tensor, lambda t: by_original.get(id(t), t), (args, kwargs))
+        args, kwargs = _mapped(lambda t: by_original.get(id(t), t), (args, kwargs))
         result = func(*args, **kwargs | ({"device": CPU} if kwargs.get("device") else {}))
         if goal == CPU:
             return result
-        return tree_map_only(Tensor, lambda tensor: _on_device(tensor, twins), result)
+        return _mapped(lambda tensor: _on_device(tensor, twins), result)
 
     def check(self, func, args, kwargs, tensors, goal):
         packet, on_host = func.overloadpacket, [each for each in tensors if each.is_cpu]
@@ -91,6 +90,15 @@ class SimulatedGPU(TorchDispatchMode):
         is_refused |= packet is aten.bincount and len(tensors) > 1
         if is_refused and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"{func} does not have a deterministic implementation.")
+
+
+def _mapped(function, value):
+    """Over the tensors in an operator's arguments or results. torch's own way is far slower."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, each) for each in value])
+    return {k: _mapped(function, v) for k, v in value.items()} if type(value) is dict else value
 
 
 def _twin(tensor):

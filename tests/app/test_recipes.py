@@ -74,7 +74,7 @@ def test_a_vae():
     run = fit("A VAE", model := Autoencoder(), *[loader([X])] * 2, accumulate_grad_batches=4)
     assert len(model.seen) == 6
     for key, seen in model.seen.items():
-        assert run.logger.values(key) == run.logger.values(f"best/{key}") == [mean_of(seen)]
+        assert run.logger.values(key) == [run.callback_metrics[f"best/{key}"]] == [mean_of(seen)]
 
 
 def test_a_gan_with_two_optimisers():

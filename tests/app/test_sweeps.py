@@ -68,18 +68,12 @@ def test_a_job_that_fails_before_it_has_a_run(sweep):
     assert "2 jobs failed before training" in parent.data.tags[tags.DESCRIPTION]
 
 
-@pytest.mark.parametrize("has_preset", [True, False])
-def test_optuna(sweep, has_preset):
+@pytest.mark.parametrize(("has_preset", "launcher"), [(True, "submitit_local"), (False, "basic")])
+def test_optuna(sweep, has_preset, launcher):
     by_hand = CONFIG.replace(", lightmeter/recorder", "")
     by_hand += "callbacks: {recorder: {_target_: lightmeter.callbacks.RunRecorder}}"
-    searched = "skill=interval(0.0,2.0)", "seed=3"
+    searched = "skill=interval(0.0,2.0)", "seed=3", f"hydra/launcher={launcher}"
     parent, names = sweep(*OPTUNA, *searched, config=CONFIG if has_preset else by_hand)
     assert (parent.info.run_name, parent.info.status) == ("sweep of skill", "FINISHED")
     highest = max(float(name.removeprefix("skill=")) for name in names)
     assert (len(names), float(parent.data.params["skill"])) == (2, approx(highest, rel=1e-3))
-
-
-def test_submitit(sweep):
-    parent, names = sweep("hydra/launcher=submitit_local", "skill=1,0")
-    assert (names, parent.data.params["skill"]) == (["skill=0", "skill=1"], "1")
-    assert parent.info.status == "FINISHED"

@@ -34,7 +34,7 @@ from lightmeter.metrics import (
     Running,
 )
 from tests.callbacks.health import ranks as health
-from tests.callbacks.report.support import Given
+from tests.callbacks.report.support import Given, charts
 from tests.callbacks.toys import Echo, Resumable, loader, logged, monitor, rows, trainer, truth
 
 TRAIN, VAL = rows(96), rows(101, seed=1)
@@ -125,6 +125,19 @@ def worst_rows_are_those_of_one_process(make):
         for findings in report.findings("test"):
             got = [row[0] for row in findings["heads"][0]["tables"][0]["data"]]
             assert got[::-1] == [spelt.format(r, at) for r in range(ranks) for at in range(2)]
+
+
+def the_report_counts_each_row_once(make):
+    report = MetricReport(from_logits=True, max_figures=0, dirpath=f"report{dist.get_rank()}")
+    make(monitor(), report).fit(Echo(), loader(TRAIN), loader(VAL))
+    for findings in report.findings("fit"):  # Only rank 0 has any.
+        drawn = charts(findings)
+        assert drawn["confusion"]["data"] == [
+            sk.confusion_matrix(VAL[1], VAL[0].argmax(1)).tolist()
+        ]
+        area = sk.roc_auc_score(VAL[1] == 0, VAL[0].softmax(1)[:, 0])
+        assert sk.auc(*drawn["roc"]["data"][0]) == approx(area)
+    assert Path(report.dirpath).exists() == (dist.get_rank() == 0)
 
 
 def images_are_scored_once_each(make):
@@ -306,6 +319,7 @@ def main(strategy, devices, nodes, device="cpu"):
     flattened_tokens(make)
     health.check(make, rank, ranks)
     worst_rows_are_those_of_one_process(make)
+    the_report_counts_each_row_once(make)
     images_are_scored_once_each(make)
     values |= uneven_shards_and_missing_heads(make, rank)
     traffic_is_bounded(make)

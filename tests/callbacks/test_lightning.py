@@ -227,10 +227,9 @@ def test_hand_back():
 import copy
 from tests.callbacks.test_lightning import *
 if __name__ == "__main__":
-    for strategy in ("ddp_fork", "ddp_spawn"):
-        twin = copy.deepcopy(first := Counts())
-        trainer(twin, devices=2, strategy=strategy).fit(Echo(), DATA)
-        assert (first.batches, twin.batches, twin.kept, len(twin.large)) == (0, 4, 0, 1 << 20)
+    twin = copy.deepcopy(first := Counts())
+    trainer(twin, devices=2, strategy="ddp_fork").fit(Echo(), DATA)  # test_ranks.py spawns.
+    assert (first.batches, twin.batches, twin.kept, len(twin.large)) == (0, 4, 0, 1 << 20)
     print("handed back")
 """
     Path("job.py").write_text(script)
@@ -272,3 +271,18 @@ def test_watch_fetches_watch_backward_stop_watching_and_is_accumulating():
 def test_ranks_of():
     """`ranks_job.py` has it tell replicas from shards."""
     assert lightning.ranks_of(trainer()).size == 1
+
+
+def test_validation_key_and_weights_to_save():
+    last, own = ModelCheckpoint(monitor="step", mode="max"), EarlyStopping("score", mode="max")
+    by_training, by_dev = EarlyStopping("train/retrieval"), ModelCheckpoint(monitor="Dev/loss")
+    assert lightning.validation_key(trainer(last, by_training)) is None
+    assert lightning.validation_key(trainer(last, own)) == ("score", "max")
+    assert lightning.validation_key(trainer(own, by_dev)) == ("Dev/loss", "min")
+
+    class Swaps(Callback):
+        def on_save_checkpoint(self, run, model, checkpoint):
+            checkpoint["state_dict"] = {"weight": 7}
+
+    (run := trainer(Swaps())).fit(Echo(), DATA)
+    assert lightning.weights_to_save(run) == {"weight": 7}

@@ -69,7 +69,7 @@ def test_the_report_draws_the_curves_also_after_a_later_test():
     run.test(model, toys.loader((X, Y)), verbose=False)
     page = Path(report.path).read_text("utf-8")
     for title in ("Gradient norm", "Gradient norm by module", "Learning rate", "Waiting for data"):
-        assert f"<b>{title}</b><svg" in page
+        assert f"<b>{title}</b><div><svg" in page
 
 
 def test_a_non_finite_loss_counts_under_a_scaler_and_so_does_one_that_never_recovers(caplog):

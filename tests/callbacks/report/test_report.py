@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -81,25 +80,6 @@ def test_nothing_is_drawn_until_training_is_over(monkeypatch):
     assert events == ["end", *["draw"] * 3]  # the matrix, and two learning curves
     assert "Last validation epoch" in text_of(report)
     assert "Epoch 2," in text_of(report)
-
-
-def test_ranks_count_each_row_once():
-    script = """if __name__ == "__main__":
-    import json
-    from tests.callbacks.report.test_report import *
-    report = MetricReport(from_logits=True, max_figures=0)
-    if fit(report, epochs=2, devices=2, strategy="ddp").is_global_zero:
-        Path("found.json").write_text(json.dumps(report.findings("fit")))
-"""
-    Path("job.py").write_text(script)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
-    subprocess.run([sys.executable, "job.py"], env=environment, check=True, timeout=120)
-    drawn = support.charts(json.loads(Path("found.json").read_text())[0])
-    assert drawn["confusion"]["data"] == true_matrix()
-    logits, labels = toys.rows(41)
-    expected = sk.roc_auc_score(labels == 0, logits.softmax(1)[:, 0])
-    assert sk.auc(*drawn["roc"]["data"][0]) == pytest.approx(expected)
-    assert len(list(Path("reports").iterdir())) == 1
 
 
 def test_monitors_and_dataloaders_share_one_page():
