@@ -11,6 +11,10 @@ import torchmetrics
 
 from lightmeter import metrics
 
+# torcheval and MONAI need these to load. Python 3.15 has no TorchScript, so they run as written.
+for decorator in ("script", "interface"):
+    vars(torch.jit).setdefault(decorator, lambda code: code)
+
 LIBRARIES = [
     name for name in ("torchmetrics", "torcheval", "ignite") if importlib.util.find_spec(name)
 ]

@@ -72,8 +72,7 @@ def _dice() -> Iterator[Comparison]:
                 lambda x, y: (x.argmax(1), y),
             ),
         }
-        loads = importlib.util.find_spec("monai") and hasattr(torch.jit, "script")
-        times = race(runners | ({"MONAI": monai} if loads else {}), 5)
+        times = race(runners | ({"MONAI": monai} if importlib.util.find_spec("monai") else {}), 5)
         ours, workload = times.pop("ours"), "Dice, " + " x ".join(map(str, shape))
         for peer, seconds in times.items():
             yield Comparison(workload, ours, seconds, peer, 5 if peer == "MONAI" else 10)

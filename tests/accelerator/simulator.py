@@ -86,7 +86,8 @@ class SimulatedGPU(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device in {func}.")
         if waits and not self.may_wait:
             raise RuntimeError(f"{func} is a synchronizing operation.")
-        is_refused = bool({func, packet} & NOT_DETERMINISTIC) or "prod" in args
+        is_refused = bool({func, packet} & NOT_DETERMINISTIC)
+        is_refused |= "prod" in (each for each in args if isinstance(each, str))
         is_refused |= packet is aten.bincount and len(tensors) > 1
         if is_refused and torch.are_deterministic_algorithms_enabled():
             raise RuntimeError(f"{func} does not have a deterministic implementation.")

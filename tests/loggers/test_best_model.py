@@ -7,8 +7,8 @@ from pathlib import Path
 import mlflow.pytorch
 import pytest
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch import LightningModule, callbacks
+from lightning.pytorch.callbacks import ModelCheckpoint
 from pytest import approx
 
 from lightmeter.callbacks import BestMetrics, BestModel, MetricMonitor
@@ -116,7 +116,10 @@ def test_it_arrives_once_although_replies_are_lost(make_logger, proxy, server, e
 
 @pytest.mark.parametrize(
     ("callback", "weight"),
-    [(WeightAveraging, 2), (lambda: BestMetrics("train/off", "min"), 2)],
+    [
+        (getattr(callbacks, "WeightAveraging", BestMetrics), 2),
+        (lambda: BestMetrics("train/off", "min"), 2),
+    ],
     ids=["averaged", "by training"],
 )
 def test_the_weights_are_those_that_were_judged(make_logger, client, callback, weight):
