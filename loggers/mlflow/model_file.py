@@ -84,11 +84,12 @@ class _Seen:
 
     def note(self, value: Any, home: str) -> None:
         self.modules.add(home.partition(".")[0])
-        if home not in _SCRIPTS:
-            return
+        is_code = inspect.isclass(value) or inspect.isfunction(value)
+        if not (is_code and (home in _SCRIPTS or "<" in value.__qualname__)):
+            return  # Code that can be imported is pickled by its name alone.
         if inspect.isclass(value):
             self.named.append(_data(vars(value)))
-        elif inspect.isfunction(value):
+        else:
             used, parameters = inspect.getclosurevars(value), inspect.signature(value).parameters
             named = {
                 **used.globals,

@@ -1,6 +1,8 @@
 """The text and integers that are pickled with an object, under their names."""
 
 import enum
+import functools
+import inspect
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -55,6 +57,10 @@ class _Walk:
             return with_types(value)
         if isinstance(value, Logger):  # It comes with a trainer, and its run's key is no secret.
             return getattr(value, "_tracking_uri", None)
+        if isinstance(value, functools.partial):  # Its function names the positional arguments.
+            with suppress(TypeError, ValueError):
+                bound = inspect.signature(value.func).bind_partial(*value.args)
+                self._add_unnamed(bound.arguments, depth)
         if not isinstance(value, dict | list | tuple | set | frozenset | deque):
             return self._state(value, depth)
         self._add_unnamed(getattr(value, "__dict__", None), depth)

@@ -1,5 +1,6 @@
 """`BestModel`, as far as a process without lightmeter."""
 
+import functools
 import sys
 import threading
 from pathlib import Path
@@ -14,6 +15,7 @@ from pytest import approx
 from lightmeter.callbacks import BestMetrics, BestModel, MetricMonitor
 from lightmeter.examples.screening import BiopsyData, ScreeningModel
 from lightmeter.loggers import TensorBoardLogger
+from lightmeter.loggers.mlflow.model_file import save_module
 from lightmeter.loggers.sync import sync
 from tests import commands
 from tests.callbacks.toys import loader, trainer
@@ -176,6 +178,34 @@ save_module(Net(1, 1), {}, pathlib.Path("model"))
     commands.run(sys.executable, "script.py")
     assert b"hunter2" not in Path("model/data/model.pth").read_bytes()
     assert torch.load("model/data/model.pth", weights_only=False)(torch.ones(1)).shape == (1,)
+
+
+def log_in(user, api_key):
+    return user
+
+
+def logging_in(password):
+    return lambda: password
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        functools.partial(log_in, "me", api_key="hunter2hunter2"),
+        functools.partial(log_in, "me", "hunter2hunter2"),
+        logging_in("hunter2hunter2"),
+        lambda token="hunter2hunter2": token,
+    ],
+    ids=["keyword", "position", "closure", "default"],
+)
+def test_a_secret_that_a_function_holds(holder):
+    module = torch.nn.Linear(1, 1)
+    module.connect, module.shrink = holder, functools.partial(torch.mul, 0.5)
+    save_module(module, {}, Path("model"))
+    assert b"hunter2" not in Path("model/data/model.pth").read_bytes()
+    module = torch.load("model/data/model.pth", weights_only=False)
+    assert module.connect() in ("me", "<redacted>")
+    assert module.shrink(torch.ones(())) == 0.5
 
 
 def test_a_process_without_lightmeter_predicts_the_same(make_logger, client, store):
