@@ -45,7 +45,8 @@ def _send(record: bytes, run: dict[str, Any]) -> bool:
         if not journal.claim():
             return False
         if not journal.exists():  # It was delivered long ago, and has made room for others.
-            journal.create(header)
+            # With the run's own start, it would pass for a journal whose writer was killed.
+            journal.create(header | {"time": records.now()})
         journal.next_segment().write_bytes(record + records.encode("parent", **run["parent"]))
     except OSError:
         return False
