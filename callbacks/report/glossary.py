@@ -58,7 +58,7 @@ def entries(passes: Sequence[Findings]) -> Iterator[tuple[str, str]]:
     for short, own in meanings.items():
         yield from ((name if len(own) > 1 else short, text) for text, name in own.items())
     is_shown = {
-        "support": bool(lines),
+        "support": any(line["support"] is not None for line in lines),
         "constant guess": any(line["guess"] is not None for line in lines),
         "interval": any(line["interval"] for line in lines),
         "not judged": any(line["verdict"] == "unbeatable" for line in lines),
