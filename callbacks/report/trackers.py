@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger, TensorBoardLogger
 
 from lightmeter.callbacks.report.findings import Findings, HeadFindings, Table
 from lightmeter.loggers import MLflowLogger
+from lightmeter.loggers.mlflow.summary import marked
 from lightmeter.loggers.mlflow.tags import DESCRIPTION
 
 PAGE = "report.html"
@@ -49,8 +50,7 @@ def send_page(
     for logger in loggers:
         if isinstance(logger, MLflowLogger):
             logger.log_file(page, PAGE)
-            given = (logger.tags or {}).get(DESCRIPTION)
-            logger.set_tags({DESCRIPTION: f"{given}\n\n{summary}" if given else summary})
+            logger.set_tags({DESCRIPTION: marked(summary)})
             tables = dict(_tables(passes))
             for path, table in tables.items():
                 logger.log_file(_as_json(table), path)

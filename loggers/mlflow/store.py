@@ -20,7 +20,7 @@ from mlflow.utils.uri import is_local_uri
 from mlflow.utils.validation import MAX_PARAM_VAL_LENGTH, MAX_TAG_VAL_LENGTH
 
 from lightmeter.loggers.inputs import storable
-from lightmeter.loggers.mlflow import tags, uris
+from lightmeter.loggers.mlflow import summary, tags, uris
 from lightmeter.loggers.mlflow.failures import Failure
 from lightmeter.loggers.mlflow.journal import Refusal
 from lightmeter.loggers.mlflow.keys import folder_name, mlflow_key, param_key
@@ -130,9 +130,14 @@ class Store:
         self.client.log_batch(run_id, params=params, synchronous=True)
 
     def set_tags(self, run_id: str, pairs: Iterable[tuple[str, str]]) -> None:
-        """A tag's latest value replaces the one before."""
+        """A tag's latest value replaces the one before, but a summary spares what was typed."""
+        latest = dict(pairs)
+        if summary.is_marked(text := latest.get(tags.DESCRIPTION, "")):
+            stored = self.run(run_id).data.tags.get(tags.DESCRIPTION, "")
+            latest[tags.DESCRIPTION] = summary.joined(stored, text)
         run_tags = [
-            RunTag(mlflow_key(key), storable(value)[:MAX_TAG_VAL_LENGTH]) for key, value in pairs
+            RunTag(mlflow_key(key), storable(value)[:MAX_TAG_VAL_LENGTH])
+            for key, value in latest.items()
         ]
         self.client.log_batch(run_id, tags=run_tags, synchronous=True)
 

@@ -71,6 +71,8 @@ def test_the_parent_has_the_winner_by_validation(loop, client, experiment, store
     parent, _ = family(client, experiment)
     assert parent.data.tags[tags.LEADER] == "net/skill=1"
     assert math.isnan(parent.data.metrics["test/f1_std"])
+    typed = f"My notes.\n{parent.data.tags[tags.DESCRIPTION]}"
+    client.set_tag(parent.info.run_id, tags.DESCRIPTION, typed)
     loop.run(1, 1)
     with pytest.raises(RuntimeError, match="no luck"):
         loop.run(1, 2, Crashing)
@@ -89,7 +91,9 @@ def test_the_parent_has_the_winner_by_validation(loop, client, experiment, store
     assert parent.info.end_time == max(run.info.end_time for run in children)
     assert children[0].info.run_name == f"{loop.name} fold=0"
     text = parent.data.tags[tags.DESCRIPTION]
-    assert text.startswith("**Winner: `net/skill=1`**, with the highest mean of `best/val/f1`")
+    notes, _, answer, *_ = text.split("\n\n")
+    assert (notes, text.count("runs,")) == ("My notes.", 1)
+    assert answer.startswith("**Winner: `net/skill=1`**, with the highest mean of `best/val/f1`")
     assert "Of 6 runs, 5 finished, 1 failed." in text
     table = json.loads(
         Path(client.download_artifacts(parent.info.run_id, "settings.json")).read_text()
@@ -116,6 +120,19 @@ def test_a_parent_of_runs_that_did_not_finish(loop, client, experiment, error, s
     parent, _ = family(client, experiment)
     assert (parent.info.status, parent.data.metrics, parent.data.params) == (status, {}, {})
     assert "there is no winner" in parent.data.tags[tags.DESCRIPTION]
+
+
+def test_the_end_of_a_sweep_leaves_the_status_of_a_run_long_delivered(loop, client, experiment):
+    loop.run(0, 0)
+    _, (child,) = family(client, experiment)
+    (path,) = Path(loop.recorder.sweep.launch.roll).iterdir()
+    entry = json.loads(path.read_text())
+    entry["header"]["time"] = child.info.start_time  # It joined in the millisecond of its start.
+    path.write_text(json.dumps(entry))
+    shutil.rmtree("mlruns/journals")
+    loop.end()
+    parent, (child,) = family(client, experiment)
+    assert (parent.info.status, child.info.status) == ("FINISHED", "FINISHED")
 
 
 def test_no_params_are_written_until_the_last_run_has_arrived(loop, client, experiment):

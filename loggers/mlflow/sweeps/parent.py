@@ -15,7 +15,7 @@ from filelock import BaseFileLock, FileLock
 from mlflow.entities import Metric, Param, Run, ViewType
 
 from lightmeter.loggers.inputs import storable
-from lightmeter.loggers.mlflow import tags
+from lightmeter.loggers.mlflow import summary, tags
 from lightmeter.loggers.mlflow.keys import mlflow_key
 from lightmeter.loggers.mlflow.records import Record, now
 from lightmeter.loggers.mlflow.store import Store
@@ -103,7 +103,7 @@ def _write(store: Store, parent: Run, children: Sequence[Run]) -> bool:
         store.client.set_terminated(run_id, status, max(r.info.end_time or 0 for r in children))
     text = description.description(ranking, has_ended, ends[0]["lost"] if ends else 0)
     leader = ranking.leader.name if ranking.leader else ""
-    store.set_tags(run_id, [(tags.DESCRIPTION, text), (tags.LEADER, leader)])
+    store.set_tags(run_id, [(tags.DESCRIPTION, summary.marked(text)), (tags.LEADER, leader)])
     store.client.log_batch(run_id, _changed_metrics(parent, ranking), synchronous=True)
     if has_ended and ranking.leader:
         params = ranking.leader.params().items()

@@ -149,20 +149,23 @@ def test_signs_of_overfitting(train, val, words):
 
 
 def test_the_learning_curves_survive_a_resume_and_the_summary_reaches_mlflow(make_logger, client):
-    def fit(epochs, **options):
+    def fit(epochs, tags=None, **options):
         callbacks = toys.monitor(), BestMetrics(), MetricReport(max_figures=0), keep
-        logger = make_logger(tags={"mlflow.note.content": "Mine."})
+        logger = make_logger(tags=tags)
         run = toys.trainer(*callbacks, max_epochs=epochs, logger=logger)
         run.fit(scripted([3, 1, 2, 4]), toys.loader(DATA), toys.loader(DATA), **options)
         return callbacks[2], client.get_run(logger.run_id)
 
     keep = ModelCheckpoint("kept")
-    fit(2)
+    _, run = fit(2, {"mlflow.note.content": "Mine."})
+    typed = run.data.tags["mlflow.note.content"] + "\nTyped below."
+    client.set_tag(run.info.run_id, "mlflow.note.content", typed)
     report, run = fit(4, ckpt_path=keep.best_model_path)
     loss, _ = learning.charts(report._history, None)
     assert (loss["labels"], loss["data"]) == (["train", "val"], [[[0, 1, 2, 3], [3, 1, 2, 4]]] * 2)
     text = run.data.tags["mlflow.note.content"]
-    assert text.startswith("Mine.\n\n- ") and "- This is a run of Echo, started on 20" in text
+    assert text.startswith("Mine.\n\nTyped below.\n\n")
+    assert text.count("- This is a run of Echo, started on 20") == 1
     assert "- The best epoch is 1, counted from 0. It has the lowest val/loss: 1.0000." in text
     assert {
         point.step for point in client.get_metric_history(run.info.run_id, "best/val/loss")
@@ -219,3 +222,14 @@ def test_an_axis_keeps_its_label_beside_large_numbers():
     figure = drawing._figure(chart("", "", "points", ["x", "y"], [values], {}, ""), [])
     box = figure.axes[0].get_tightbbox()
     assert 0 <= box.x0 < box.x1 <= figure.bbox.x1
+
+
+def test_a_page_of_losses_alone_has_no_empty_columns():
+    _, report = support.run(
+        MetricMonitor(), torch.utils.data.DataLoader([torch.tensor(0.25)], None)
+    )
+    page = Path(report.path).read_text("utf-8")
+    assert re.findall(r"<t[hd][^>]*>(?:<b>)?([^<]+)<", page.partition("<thead>")[2]) == [
+        *("metric", "value"),
+        *("loss", "0.2500"),
+    ]
