@@ -127,7 +127,9 @@ def _pickle(module: torch.nn.Module, of_tensor: Callable[[Any], Any], file: Any)
                 return _uncompiled(*value.__reduce_ex__(2))
             if isinstance(value, torch.device):
                 return torch.device, ("cpu",)
-            return of_tensor(value) if torch.is_tensor(value) else super().reducer_override(value)
+            if torch.is_tensor(value):
+                return of_tensor(value)
+            return _untracked(super().reducer_override(value))
 
     pickler = types.ModuleType("pickle")
     vars(pickler).update(Pickler=Pickler)
@@ -148,6 +150,14 @@ def _uncompiled(build: Any, arguments: Any, state: Any = None, *rest: Any) -> An
         state = {k: v for k, v in state.items() if k != "forward" and not k.endswith("_step")}
         state["_compiler_ctx"] = None
     return build, arguments, state, *rest
+
+
+def _untracked(recipe: Any) -> Any:
+    """Given a class's id, a load in this process would overwrite that class with our copy."""
+    if recipe is NotImplemented or not recipe[0].__name__.startswith("_make_skeleton_"):
+        return recipe
+    build, (*arguments, _, extra), *rest = recipe
+    return build, (*arguments, None, extra), *rest
 
 
 def _serves_training(home: str) -> bool:

@@ -180,6 +180,14 @@ save_module(Net(1, 1), {}, pathlib.Path("model"))
     assert torch.load("model/data/model.pth", weights_only=False)(torch.ones(1)).shape == (1,)
 
 
+def test_loading_a_model_leaves_its_class_in_this_process_as_it_was():
+    matrix = {"fp_cost": 1, "fn_cost": 5}
+    save_module(model := ScreeningModel(matrix), {}, Path("model"))
+    methods, x = dict(vars(ScreeningModel)), torch.ones(30)
+    assert torch.load("model/data/model.pth", weights_only=False)(x) == model(x)
+    assert dict(vars(ScreeningModel)) == methods
+
+
 def log_in(user, api_key):
     return user
 
