@@ -8,6 +8,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+import tests.startup.sitecustomize  # noqa: F401
+
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 

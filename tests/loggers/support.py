@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import torch
@@ -13,8 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightmeter.callbacks.run_keeper import RunKeeper
-
-ROOT = Path(__file__).parents[2]
+from tests.commands import PYTHONPATH
 
 
 class Counter(LightningModule):
@@ -71,7 +69,7 @@ def trainer(loggers, epochs=2, callbacks=None, **options):
 
 def start_script(code, **options):
     """Python in a process of its own, which can import these tests."""
-    env = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+    env = os.environ | {"PYTHONPATH": PYTHONPATH} | options.pop("env", {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-c", code], env=env, **pipes, **options)
 
