@@ -98,3 +98,8 @@ def guess_text(line: Line) -> str:
 def cell_text(value: str | float) -> str:
     """An id, a label or a number, of one row."""
     return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def listed(texts: list[str], most: int) -> str:
+    """The first few, and how many more there are."""
+    return ", ".join(texts[:most]) + f" and {len(texts) - most:,} more" * (len(texts) > most)

@@ -9,7 +9,14 @@ from lightmeter.callbacks.best import BestMetrics
 from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.recorder.recorder import RunRecorder
 from lightmeter.callbacks.report import learning
-from lightmeter.callbacks.report.findings import Findings, Line, guess_text, printable, score_text
+from lightmeter.callbacks.report.findings import (
+    Findings,
+    Line,
+    guess_text,
+    listed,
+    printable,
+    score_text,
+)
 from lightmeter.callbacks.run_keeper import run_name
 
 _MOST_SENTENCES, _MOST_NAMES = 16, 6
@@ -93,5 +100,4 @@ def _verdicts(judged: Sequence[Line]) -> Iterator[str]:
         ("no better", "The model does no better than a constant guess at"),
     ):
         if names := [line["name"] for line in judged if line["verdict"] == verdict]:
-            rest = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-            yield f"{words} {', '.join(names[:_MOST_NAMES])}{rest}."
+            yield f"{words} {listed(names, _MOST_NAMES)}."

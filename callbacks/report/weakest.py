@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightmeter.callbacks.report.findings import printable, score_text
+from lightmeter.callbacks.report.findings import listed, printable, score_text
 from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.metrics import Direction, outcomes
 from lightmeter.metrics.binary import DecisionMetric
@@ -72,11 +72,10 @@ def _of_classes(counts: Counts, counted: Any, names: Sequence[Any]) -> list[str]
     ]
     by_chance = counts.labelled * counts.predicted / counts.labelled.sum()
     if len(losing := np.flatnonzero(counted & (counts.tp <= by_chance))):
-        listed = _listed([names[each] for each in losing.tolist()])
-        found.append(f"It finds no more than random guessing would of the classes: {listed}.")
+        which = _listed([names[each] for each in losing.tolist()])
+        found.append(f"It finds no more than random guessing would of the classes: {which}.")
     return found
 
 
 def _listed(names: Sequence[Any]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
-    return ", ".join(printable(str(name)) for name in names[:_MOST_NAMES]) + rest
+    return listed([printable(str(name)) for name in names], _MOST_NAMES)

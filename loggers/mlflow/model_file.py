@@ -133,13 +133,13 @@ def _pickle(module: torch.nn.Module, of_tensor: Callable[[Any], Any], file: Any)
 
     pickler = types.ModuleType("pickle")
     vars(pickler).update(Pickler=Pickler)
-    by_value = [sys.modules[name] for name in (_EXAMPLES, *_SCRIPTS) if name in sys.modules]
-    for each in {*by_value}:
+    by_value = {sys.modules[name] for name in (_EXAMPLES, *_SCRIPTS) if name in sys.modules}
+    for each in by_value:
         cloudpickle.register_pickle_by_value(each)
     try:
         torch.save(module, file, pickle_module=pickler)
     finally:
-        for each in {*by_value}:
+        for each in by_value:
             cloudpickle.unregister_pickle_by_value(each)
     return seen
 

@@ -4,7 +4,6 @@ import atexit
 import json
 import math
 import os
-import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
+from lightmeter.loggers.mlflow.records import now
 from lightmeter.loggers.mlflow.sweeps import roll
 
 _VARIABLE = "LIGHTMETER_SWEEP"
@@ -47,7 +47,7 @@ class Launch(NamedTuple):
         elif "Grid" not in str(sweeper.get("sampler")) and type(sweeper.get("n_trials")) is int:
             jobs = sweeper["n_trials"]
         fixed = [name for name, each in typed.items() if not each.is_sweep_override()]
-        return cls(key, time.time_ns() // 1_000_000, fixed, jobs)
+        return cls(key, now(), fixed, jobs)
 
     @classmethod
     def announced(cls, hydra: Any) -> "Launch | None":
