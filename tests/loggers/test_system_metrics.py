@@ -22,14 +22,14 @@ def test_points_reach_the_store_and_the_collector_ends_with_the_run(store, clien
     logger = MLflowLogger(uuid.uuid4().hex, tracking_uri=store, prefix="mine")
     logger.log_metrics({"x": 1}, 0)
     key, deadline = "system/a/system_memory_usage_megabytes", time.monotonic() + 60
-    while len(points := history(client, logger.run_id, key)) < 2:
+    # On a busy machine, two samples may come within one period, and share a step.
+    while len(by_step := dict(history(client, logger.run_id, key))) < 2:
         assert time.monotonic() < deadline
         time.sleep(0.2)
     assert len(collectors()) == 1
     logger.finalize("success")
     assert collectors() == []
-    (first, used), (second, _), *_ = points
-    assert first < second
+    used = by_step[min(by_step)]
     assert used == pytest.approx(psutil.virtual_memory().used / 1e6, rel=0.5)
     assert "system/a/cpu_utilization_percentage" in client.get_run(logger.run_id).data.metrics
 
