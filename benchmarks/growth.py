@@ -1,4 +1,4 @@
-"""How time and memory grow with the job, and what an update asks of an accelerator."""
+"""How time and memory grow with the job."""
 
 import compileall
 import statistics
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.harness import race
+from benchmarks.harness import Figure, race
 from benchmarks.metrics import ERRORS, FOUR, TAGGING, batches, sentences
 from benchmarks.peers import Problem
 from lightmeter import metrics
@@ -24,7 +24,6 @@ from lightmeter.metrics import (
     Running,
 )
 
-Figure = tuple[str, str, str, bool]  # what, its value, its target, and whether that is met
 
 
 def _pass(metric: Any, inputs: Any, targets: Any, steps: int) -> Callable[[], object]:
@@ -67,24 +66,6 @@ def _peak(job: Callable[[], object]) -> float:
     return peak / 1e6
 
 
-class Launches(TorchDispatchMode):
-    """Counts the operators that would run a kernel."""
-
-    count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.count += not func.is_view and "empty" not in func.__name__
-        return func(*args, **kwargs or {})
-
-
-def _launches(metric: Any, data: list[Any], finish: Callable[[], object]) -> float:
-    with Launches() as launches:
-        for inputs, targets in data:
-            metric.update(inputs, targets)
-        finish()
-    return launches.count / len(data)
-
-
 def figures() -> Iterator[Figure]:
     for name, size in {
         "steps": 10_000,
@@ -94,14 +75,14 @@ def figures() -> Iterator[Figure]:
         "tasks": 500,
     }.items():
         small, large = race({n: _job(**{name: size * int(n)}) for n in ("1", "10")}, 3).values()
-        yield (
+        yield Figure(
             f"time at 10 times {size:,} {name}",
             f"{large / small:.1f}x",
             "10x, within noise",
             large < 13 * small,
         )
     small, large = race({"1": _ranking(500_000), "10": _ranking(5_000_000)}, 3).values()
-    yield (
+    yield Figure(
         "time at 10 times 500,000 ranked scores",
         f"{large / small:.1f}x",
         "11.8x, within noise",
@@ -109,18 +90,18 @@ def figures() -> Iterator[Figure]:
     )
 
     few, many = _peak(_job(steps=10_000)), _peak(_job(steps=1_000_000))
-    yield (
+    yield Figure(
         "memory at a million steps",
         f"{many:.1f} MB",
         f"as at 10,000: {few:.1f} MB",
         many < few + 0.5,
     )
     wide, long = _peak(_job(classes=200_000)), _peak(_job(rows=20_000_000, steps=1))
-    yield "memory at 200,000 classes", f"{wide:.0f} MB", "linear: under 50 MB", wide < 50
-    yield "memory for one batch of 240 MB", f"{long:.1f} MB", "no copy", long < 24
+    yield Figure("memory at 200,000 classes", f"{wide:.0f} MB", "linear: under 50 MB", wide < 50)
+    yield Figure("memory for one batch of 240 MB", f"{long:.1f} MB", "no copy", long < 24)
 
     few, many = race({n: _intervals(int(n)) for n in ("200000", "1000000")}, 1).values()
-    yield (
+    yield Figure(
         "intervals of AUROC at 5 times 200,000 rows",
         f"{many / few:.1f}x, {many:.1f} s",
         "5x, within noise",
@@ -132,27 +113,9 @@ def figures() -> Iterator[Figure]:
     seconds = statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
     )
-    yield (
+    yield Figure(
         "importing lightmeter.metrics after torch",
         f"{seconds:.3f} s",
         "under 0.1 s",
         seconds < 0.1,
     )
-
-    for name, problem, data in (
-        ("multiclass", Problem("multiclass", FOUR, 10), batches("multiclass", 50, 64, 10)),
-        ("binary", Problem("binary", FOUR), batches("binary", 50, 64)),
-        ("regression", Problem("regression", ERRORS), batches("regression", 50, 64)),
-        ("1000-class", Problem("multiclass", FOUR, 1000), batches("multiclass", 50, 512, 1000)),
-        ("tagging", TAGGING, sentences(50)),
-    ):
-        ours, theirs = Running(problem.ours()), problem.torchmetrics(data[0][0].device)
-        # Meta tensors take the path of an accelerator. The count includes one fold of the 50.
-        mine = _launches(ours, [(x.to("meta"), y.to("meta")) for x, y in data], ours.state_dict)
-        peer = _launches(theirs, [problem.flat(*batch) for batch in data], lambda: None)
-        yield (
-            f"launches per update, 4 {name} metrics",
-            f"{mine:.1f}",
-            f"torchmetrics: {peer:.1f}",
-            mine < peer,
-        )

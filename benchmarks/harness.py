@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -30,6 +31,15 @@ class Comparison:
     @property
     def ratio(self) -> float:
         return self.peer / self.ours
+
+
+class Figure(NamedTuple):
+    """A measurement that is no ratio of two times."""
+
+    name: str
+    measured: str
+    target: str
+    is_met: bool
 
 
 def race(runners: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:

@@ -19,6 +19,7 @@ from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import Calibration, ClassTotals, Mean, State, Statistic
+from lightmeter.metrics.statistics.sums import ScoreMean
 
 
 @options
@@ -139,7 +140,8 @@ def _mean(
     value: Callable[..., Array | tuple[Array, Array]],
 ) -> Mean:
     key = Key(name, {"logits": metric.from_logits})
-    return Mean(metric.reader, value, (metric.from_logits,), cellwise=True, key=key)
+    kind = ScoreMean if isinstance(metric, ClassProbabilityMetric) else Mean
+    return kind(metric.reader, value, (metric.from_logits,), cellwise=True, key=key)
 
 
 def _binary_forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
@@ -175,23 +177,25 @@ def surprise(cells: Cells, from_logits: bool) -> Array:
     """Each cell's cross-entropy. It reads every score, so it is worked out once for a batch."""
 
     def log_probability(scores: Tensor, labels: Tensor) -> Tensor:
-        scores = _below_best(scores) if from_logits else scores
-        if labels.is_floating_point():  # A class without a share may have a probability of 0.
-            own = scores.where(labels != 0, 1)
+        is_soft = labels.is_floating_point()  # A class without a share may have a probability of 0.
+        own = _wide(scores.where(labels != 0, 1) if is_soft else scores.gather(1, labels))
+        if from_logits:
+            # On trust, the target's own score stands in for the best: an overflow would show.
+            pivot = own if cells.is_trusted and not is_soft else _best(scores)
+            own = own - pivot - _odds(scores, pivot).sum(1, keepdim=True).log()
         else:
-            own = scores.gather(1, labels)
-        own = own - scores.exp().sum(1, keepdim=True).log() if from_logits else own.log()
-        return (own * labels).sum(1) if labels.is_floating_point() else own
+            own = own.log()
+        return (own * labels).sum(1) if is_soft else own
 
     memo, key = cells.batch.memo, (surprise, from_logits, cells.layout, cells.tasks)
     if key not in memo:
-        memo[key] = -cells.map_scores(log_probability, soft=True)
+        memo[key] = -cells.map_scores(log_probability, soft=True, copies=1)
     return memo[key]
 
 
 def _squared_distance(cells: Cells, from_logits: bool) -> Array:
     def distance(scores: Tensor, labels: Tensor) -> Tensor:
-        probabilities = _softmax(scores) if from_logits else scores
+        probabilities = _softmax(scores) if from_logits else _wide(scores)
         if labels.is_floating_point():
             return (probabilities - labels).square().sum(1)
         gaps = probabilities.scatter(1, labels, probabilities.gather(1, labels) - 1)
@@ -203,15 +207,23 @@ def _squared_distance(cells: Cells, from_logits: bool) -> Array:
 def _forecast(cells: Cells, from_logits: bool) -> tuple[Array, Array]:
     hits = cells.inputs == cells.labels
     if from_logits:
-        return cells.map_scores(lambda scores, _: 1 / _below_best(scores).exp().sum(1)), hits
+        return cells.map_scores(lambda z, _: 1 / _odds(z, _best(z)).sum(1), copies=1), hits
     return cells.best, hits
 
 
-def _below_best(logits: Tensor) -> Tensor:
+def _wide(scores: Tensor) -> Tensor:
+    return scores.to(torch.promote_types(scores.dtype, torch.float32))
+
+
+def _best(logits: Tensor) -> Tensor:
+    return _wide(logits.detach().amax(1, keepdim=True))
+
+
+def _odds(logits: Tensor, pivot: Tensor) -> Tensor:
     """The start of a softmax. torch's own loses a vocabulary's small terms in its float32 sum."""
-    return logits - logits.detach().amax(1, keepdim=True)
+    return (logits - pivot).exp_()
 
 
 def _softmax(logits: Tensor) -> Tensor:
-    odds = _below_best(logits).exp()
+    odds = _odds(logits, _best(logits))
     return odds / odds.sum(1, keepdim=True)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import field
 from typing import Any, ClassVar
 
@@ -26,6 +26,7 @@ from lightmeter.metrics.registry import register
 from lightmeter.metrics.statistics import CoMoments, KeptPairs, Mean, Moments, State, Statistic
 from lightmeter.metrics.statistics.foreign import Parameters
 from lightmeter.metrics.statistics.samples import BOUNDS, ValueSample
+from lightmeter.metrics.statistics.sums import ErrorMean
 
 _HALVINGS = 20
 
@@ -134,9 +135,7 @@ class MSE(SquaredError):
     """The mean squared error."""
 
     def statistic(self) -> Statistic:
-        reads = BOUNDS if self.bounded else ()
-        key = Key("squared_error", {"bounded": self.bounded})
-        return Mean(self.reader, _squared_error, (self.bounded,), reads, cellwise=True, key=key)
+        return _mean(self, "squared_error", _squared_error)
 
 
 @register()
@@ -144,9 +143,7 @@ class MAE(ConvexError):
     """The mean absolute error."""
 
     def statistic(self) -> Statistic:
-        reads = BOUNDS if self.bounded else ()
-        key = Key("absolute_error", {"bounded": self.bounded})
-        return Mean(self.reader, absolute_error, (self.bounded,), reads, cellwise=True, key=key)
+        return _mean(self, "absolute_error", absolute_error)
 
 
 @register()
@@ -214,7 +211,7 @@ class MAPE(ConvexError):
     """The mean of |error| / |target|, as a fraction. A target of 0 counts as 2.2e-16."""
 
     def statistic(self) -> Statistic:
-        return Mean(self.reader, _relative_error, cellwise=True, key=Key("relative_error"))
+        return ErrorMean(self.reader, _relative_error, cellwise=True, key=Key("relative_error"))
 
 
 class Agreement(RegressionMetric):
@@ -284,6 +281,12 @@ class SpearmanCorrCoef(Agreement):
 
     def formula(self, ranks: State) -> Array:
         return _correlation(**ranks)
+
+
+def _mean(metric: RegressionMetric, name: str, value: Callable[..., Any]) -> Mean:
+    kind, reads = (Mean, BOUNDS) if metric.bounded else (ErrorMean, ())  # A bound may hide an inf.
+    key = Key(name, {"bounded": metric.bounded})
+    return kind(metric.reader, value, (metric.bounded,), reads, cellwise=True, key=key)
 
 
 def _error(cells: Cells, bounded: bool) -> Array:

@@ -52,6 +52,8 @@ class Form:
         self.device = arrays.home(inputs.device)
         # On the CPU, temporaries should stay in the cache, which classes would crowd.
         self.block = max(_BLOCK[inputs.is_cpu] // max(width, 2 if classes else 1), 1)
+        if not batch.extras and inputs.itemsize <= 4:  # Its cells take half the memory.
+            self.block *= 2
         self._names = [name for name, value in batch.extras.items() if isinstance(value, Tensor)]
         self._constants = {k: v for k, v in batch.extras.items() if k not in self._names}
         tensors = [inputs, batch.targets, *map(batch.extras.__getitem__, self._names)]

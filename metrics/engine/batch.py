@@ -32,6 +32,12 @@ class Batch:
     row_size: int | None = None  # how many cells each of those has in all
     ends_rows: bool = True  # whether no later block has cells of its rows
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether its cells are NumPy arrays, whose values it is free to look at."""
+        is_tensor = isinstance(self.inputs, Tensor)
+        return not (self.differentiable or (is_tensor and arrays.home(self.inputs.device)))
+
     def is_per_row(self, name: str) -> bool:
         """Whether a keyword has at most one value for each row."""
         return len(trimmed(getattr((self.whole or self).extras.get(name), "shape", ()))) == 1

@@ -17,7 +17,7 @@ from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.kernels.rankings import Candidates
 
-_SCORE_BYTES_AT_ONCE = {True: 1 << 22, False: 1 << 25}  # by whether they are on the CPU
+_SCORE_BYTES_AT_ONCE = {True: 1 << 23, False: 3 << 25}  # by whether they are on the CPU
 
 
 class Cells:
@@ -34,6 +34,7 @@ class Cells:
     candidates: Candidates  # for queries
     support: Array  # the weight of each lane
     peers: Collection[Any] = ()  # the collections of statistics that are given these cells
+    is_trusted = False  # If so, no value was looked at to see that it is finite: see `Head`.
 
     def __init__(self, batch: Batch, layout: Layout, tasks: int, groups: int) -> None:
         self.batch = batch
@@ -109,15 +110,15 @@ class Cells:
         """The weighted sum of `values * times` in each lane. Flags are counted."""
         if not arrays.is_floating(values):
             return self.count(values)
-        is_square, values = times is values, arrays.real(self.cleaned(values))
+        cleaned = self.cleaned(values)
         if times is not None:
-            times = values if is_square else arrays.real(self.cleaned(times))
-        return self.total(values, times)
+            times = cleaned if times is values else self.cleaned(arrays.floating(times))
+        return self.total(cleaned, times)
 
     def total(self, values: Array, times: Array | None = None) -> Array:
-        """`sum`, of floats that are wide already and 0 in dropped cells."""
+        """`sum`, of floats that are 0 in dropped cells already."""
         if self.weight is not None:
-            values, times = values if times is None else values * times, self.weight
+            values, times = sums.product(values, times), self.weight
         return self.by_lane(values, times)
 
     def totals(self, values: Array) -> Array:
@@ -134,11 +135,7 @@ class Cells:
             return sums.sums_by_index(index, self.lanes * size, values).reshape(-1, size)
         if self.lane is None:
             return sums.column_sums(values, times)
-        if not arrays.is_floating(values):
-            return sums.sums_by_index((self.lane + 1) * values, self.lanes + 1)[1:]
-        return sums.sums_by_index(
-            self.lane, self.lanes, values if times is None else values * times
-        )
+        return sums.sums_by_index(self.lane, self.lanes, sums.product(values, times))
 
     def places(self, index: Array, size: int) -> Array:
         """Indices below `size`, moved to the stretch of that size which is their lane's."""
@@ -146,24 +143,26 @@ class Cells:
 
     def histogram(self, index: Array, size: int, values: Array | None = None) -> Array:
         """The weight (times `values`) at each index below `size`, as (lanes, size)."""
-        weights, places = self.weight, self.lanes * size
+        weights: Any = self.valid if self.weight is None else self.weight
         if self.lanes > 1:
             index = self.places(index, size)
         if values is not None:
-            values = self.cleaned(arrays.real(values))
-            weights = values if weights is None else values * weights
+            weights = sums.product(self.cleaned(values), self.weight)
         if weights is not None and weights.shape != index.shape:
             weights = library(index).broadcast_to(weights, index.shape)
-        if weights is None and self.valid is not None:  # Dropped cells go to a place before all.
-            return sums.sums_by_index((index + 1) * self.valid, places + 1)[1:].reshape(-1, size)
-        return sums.sums_by_index(index, places, weights).reshape(-1, size)
+        return sums.sums_by_index(index, self.lanes * size, weights).reshape(-1, size)
 
     def centred(self, values: Array) -> tuple[Array, Array]:
-        """A pivot per lane, and the values less it: exactly 0 if dropped, or in a constant lane."""
-        if self.weight is self.lane is None and len(values):
-            pivot, values = sums.less_first(values, self.valid)
-            return pivot, self.cleaned(values)
-        pivot = ratio(self.sum(values), self.support)
+        """A pivot per lane, and the values less it: exactly 0 if dropped, or in a constant lane.
+
+        The values must be 0 in dropped cells. They stay in float32 only if they will be summed so.
+        """
+        is_plain = self.weight is self.lane is None and len(values)
+        values = values if is_plain and sums.sums_narrowly(values) else arrays.real(values)
+        if is_plain:
+            pivot, shifted = sums.less_pivot(values, self.valid)
+            return arrays.real(pivot), values if shifted is values else self.cleaned(shifted)
+        pivot = ratio(self.total(values), self.support)
         pivot = pivot + ratio(self.sum(values - pivot[self.lane_of_cells]), self.support)
         return pivot, self.cleaned(values - pivot[self.lane_of_cells])
 
@@ -184,10 +183,13 @@ class Cells:
         values = arrays.as_tensor(values, inputs.device).reshape(inputs.shape)
         return values.movedim(axis, -1).reshape(*shape, self.layout.scores)
 
-    def map_scores(self, function: Callable[[Tensor, Tensor], Tensor], soft: bool = False) -> Array:
+    def map_scores(
+        self, function: Callable[[Tensor, Tensor], Tensor], soft: bool = False, copies: int = 4
+    ) -> Array:
         """`function(scores, labels)` of rows of classes, a block at a time to keep them small.
 
-        With `soft`, one-hot or soft targets come as they are, in place of a column of labels.
+        With `soft`, one-hot or soft targets come as they are, in place of a column of labels. The
+        scores may be in half precision. It holds so many `copies` of them in float32 at once.
         """
         (shape, classes, *_), scores = self.layout, self.scores
         dtype, count = torch.promote_types(scores.dtype, torch.float32), math.prod(shape)
@@ -199,11 +201,10 @@ class Cells:
 
         def of(scores: Tensor, labels: Tensor) -> Tensor:
             labels = labels.reshape(-1, labels.shape[-1])
-            return function(
-                scores.reshape(-1, classes).to(dtype), labels.to(dtype) if soft else labels
-            )
+            return function(scores.reshape(-1, classes), labels.to(dtype) if soft else labels)
 
-        cells = _SCORE_BYTES_AT_ONCE[scores.is_cpu] // (dtype.itemsize * classes)
+        copies += 3 * soft
+        cells = _SCORE_BYTES_AT_ONCE[scores.is_cpu] // (dtype.itemsize * classes * copies)
         if count <= cells:
             return self.matrix(of(scores, labels))
         found, start = None, 0

@@ -15,7 +15,7 @@ from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.engine.rows import Rows, RowStatistic
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import Census, State, Statistic
-from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels import arrays, checks
 
 Name: TypeAlias = tuple[str, ...]  # keys into nested mappings
 Arguments: TypeAlias = tuple[Any, Any, dict[str, Any]]  # inputs, targets and keywords
@@ -91,6 +91,13 @@ class Head:
                 self._parts.setdefault(reader, {}).update(dict.fromkeys(statistic.parts))
             else:
                 self._by_reader.setdefault(statistic.reader, {})[key] = statistic
+        # Their statistics would show a value that is not finite, so they need not look for one.
+        self._trusted = {
+            reader
+            for reader, own in self._by_reader.items()
+            if len(own) > 1 and reader not in self._by_row
+            if all(each.shows_non_finite for each in own.values())
+        }
         self.eager = [reader for reader in self._by_reader if reader is None or reader.eager]
         self.deferred = [reader for reader in self._by_reader if reader and not reader.eager]
         later = self._later = [each for each in self.keys if each.reader in self.deferred]
@@ -211,9 +218,19 @@ class Head:
                 found: States = {}
                 with arrays.quietly():
                     for reader in own:
-                        found |= self._gathered(reader, reader.read(block, layout), unfinished)
+                        found |= self._read(reader, block, layout, unfinished)
                 states = self.merge(states, found) if states else found
         return states
+
+    def _read(
+        self, reader: Reader, block: Batch, layout: Layout, unfinished: dict[Reader, Rows]
+    ) -> States:
+        """On the host, a block may be read on trust, and again if its states are not finite."""
+        is_trusted = block.is_on_host and reader in self._trusted
+        found = self._gathered(reader, cells := reader.read(block, layout, is_trusted), unfinished)
+        if cells.is_trusted and not all(map(_is_finite, found.values())):
+            return self._gathered(reader, reader.read(block, layout), unfinished)
+        return found
 
     def _gathered(self, reader: Reader, cells: Cells, unfinished: dict[Reader, Rows]) -> States:
         """The states of a block's cells, and of the rows that end in it."""
@@ -291,6 +308,10 @@ class Head:
                         finished[key] = self.statistics[key].finish(states[key])
                 found[name] = list(map(finished.__getitem__, keys))
         return found
+
+
+def _is_finite(state: State) -> bool:
+    return all(checks.known_finite(each) for each in state.values() if type(each) is not int)
 
 
 def _require(head: str, name: str, values: Any) -> None:

@@ -98,9 +98,10 @@ class Reader:
         """What is likely wrong with all of some data, although any few rows could be so."""
         return None
 
-    def read(self, batch: Batch, layout: Layout) -> Cells:
-        """The cells of a batch that passed `check`."""
+    def read(self, batch: Batch, layout: Layout, is_trusted: bool = False) -> Cells:
+        """The cells of a batch that passed `check`. One that `is_trusted` is taken as finite."""
         cells = Cells(batch, layout, self.tasks or 1, self.groups or 1)
+        cells.is_trusted = is_trusted
         if "mask" in batch.extras and not layout.masks_scores:
             cells.keep(arrays.cast(mask := cells.extra("mask"), "bool"))
             if arrays.is_floating(mask):
@@ -128,7 +129,9 @@ class Reader:
 
     def read_targets(self, cells: Cells) -> None:
         """Drop the cells without a target, and count wrong targets."""
-        if not (is_finite := checks.known_finite(cells.targets)):
+        # Missing targets are seldom rare, so a look at a few spares reading the rest twice.
+        cells.is_trusted = cells.is_trusted and checks.known_finite(cells.targets[:256])
+        if not (is_finite := cells.is_trusted or checks.known_finite(cells.targets)):
             cells.keep(cells.targets == cells.targets)
         cells.targets = arrays.floating(cells.cleaned(cells.targets))
         if not (is_finite or checks.known_finite(cells.targets)):
@@ -136,9 +139,11 @@ class Reader:
 
     def read_inputs(self, cells: Cells) -> Array | None:
         """Set `cells.inputs`, count wrong ones, and return the scores if they may not be finite."""
+        if self.groups:  # They may have dropped more cells.
+            cells.targets = cells.cleaned(cells.targets)
         inputs = cells.cleaned(cells.matrix(cells.batch.inputs))
         cells.inputs = arrays.floating(inputs)
-        return None if checks.known_finite(inputs) else cells.inputs
+        return None if cells.is_trusted or checks.known_finite(inputs) else cells.inputs
 
     def _weight(self, cells: Cells) -> Any:
         is_given = "sample_weight" in cells.batch.extras
@@ -277,10 +282,13 @@ class ClassReader(Reader):
                 cells.tally("bad_predictions", ~known)
                 cells.inputs = _as_index(predicted, known)
             return None
+        is_in_range = not self.probabilities or checks.known_probabilities(batch.inputs)
+        if cells.is_trusted and is_in_range:
+            return None
         if axis not in batch.memo:
             batch.memo[axis] = best_class(batch.inputs, axis)
         cells.best, cells.inputs = map(cells.matrix, batch.memo[axis])
-        if self.probabilities and not checks.known_probabilities(batch.inputs):
+        if not is_in_range:
             lowest = cells.matrix(arrays.as_tensor(batch.inputs).amin(axis))
             cells.tally("bad_probabilities", (lowest < 0) | (cells.best > 1))
         return None if checks.known_finite(cells.best) else cells.best

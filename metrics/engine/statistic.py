@@ -32,10 +32,14 @@ class Statistic:
     reads_scores: ClassVar[bool] = True  # False: of classes, it needs only which scores highest.
     by_class: ClassVar[bool] = True  # False: batches may differ in their number of classes.
     cellwise: ClassVar[bool] = False  # True: it does not matter which cells share a row.
+    # True: a NaN or an infinity in a cell's best score or real target leaves its state not finite.
+    shows_non_finite: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "stored_key" not in vars(cls):  # It may gather something else than its parent does.
             cls.stored_key = Statistic.stored_key  # type: ignore[method-assign]
+        if "shows_non_finite" not in vars(cls):
+            cls.shows_non_finite = False
 
     def stored_key(self) -> Key:
         """What its state is stored under, beside its reader's key. Equal keys mean equal states."""
@@ -116,7 +120,7 @@ class Census(Statistic):
     """
 
     reads_scores = by_class = False
-    cellwise = True
+    cellwise = shows_non_finite = True  # It leaves that to the others, if there are any.
 
     def stored_key(self) -> Key:
         return Key("census")

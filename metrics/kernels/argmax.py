@@ -26,7 +26,7 @@ def best_class(scores: Any, axis: int) -> tuple[Array, Array]:
         if not is_last and isinstance(scores, Tensor) and scores.stride(axis) == 1:
             return best_class(scores.movedim(axis, -1), len(shape) - 1)  # as in channels_last
         is_tall = size >= 512 * classes
-        if is_tall and classes <= (16 if is_last else 255):
+        if is_tall and classes <= 255 and not is_last:
             return _by_planes(arrays.as_numpy(scores), axis)
         if is_last and (classes >= 32 or not is_tall):
             return _by_rows(arrays.as_numpy(scores).reshape(-1, classes))
@@ -52,10 +52,7 @@ def _by_rows(rows: Any) -> tuple[Array, Array]:
 def _by_planes(scores: Any, axis: int) -> tuple[Array, Array]:
     """Few classes: byte arithmetic on a plane per class beats a search in every cell."""
     classes = scores.shape[axis]
-    if axis == scores.ndim - 1:
-        planes = scores.reshape(-1, classes).T.copy()[None]
-    else:
-        planes = scores.reshape(math.prod(scores.shape[:axis]), classes, -1)
+    planes = scores.reshape(math.prod(scores.shape[:axis]), classes, -1)
     best = np.maximum.reduce(planes, 1, keepdims=True)
     from_end = (planes == best).view(np.uint8)
     from_end *= np.arange(classes, dtype=np.uint8)[::-1, None]

@@ -1,5 +1,6 @@
-"""Sums down columns, along rows and by index."""
+"""Sums down columns, along rows and by index. Those of floats are in the widest float type."""
 
+import math
 import operator
 from typing import Any
 
@@ -11,11 +12,20 @@ from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.protocol import Array
 
 BLAS_THREADS = 10_000  # From here NumPy's BLAS wakes threads of its own, to compete with torch's.
+_MANY = 8192  # cells, from which it pays to prepare a sum
+_PLACES, _COPIES = 1 << 18, 1 << 12  # the most that a sum by index is spread over
 
 
 def count(flags: Any) -> Any:
     """How many flags are set."""
-    return flags.sum() if isinstance(flags, Tensor) else int(np.count_nonzero(flags))
+    return _counts(flags.reshape(-1)) if isinstance(flags, Tensor) else int(np.count_nonzero(flags))
+
+
+def _counts(flags: Tensor) -> Tensor:
+    """Down the first axis. CUDA copies flags to int64 to sum them, so bytes are added first."""
+    if flags.numel() >= arrays.LARGE and (fold := math.gcd(len(flags), 128)) > 1:
+        flags = flags.view(torch.uint8).unflatten(0, (fold, -1)).sum(0, dtype=torch.uint8)
+    return flags.sum(0)
 
 
 def filled(values: Array, keep: Array, fill: float = 0) -> Array:
@@ -26,9 +36,41 @@ def filled(values: Array, keep: Array, fill: float = 0) -> Array:
     return arrays.library(values).where(keep, values, fill)
 
 
+def wide(values: Any, factor: Any = None) -> tuple[Any, Any]:
+    """Both in the widest float type. Flags stay flags, and a square is widened once."""
+    if not arrays.is_floating(values):
+        return values, factor
+    found = arrays.real(values)
+    return found, found if factor is values else None if factor is None else arrays.real(factor)
+
+
+def product(values: Any, factor: Any) -> Array:
+    """`values * factor`, which is exact for float32."""
+    values, factor = wide(values, factor)
+    return values if factor is None else values * factor
+
+
+def sums_narrowly(values: Any) -> bool:
+    """Whether `column_sums` takes a matrix as it is, and not by way of a copy in float64."""
+    return (
+        type(values) is np.ndarray
+        and values.dtype == np.float32
+        and values.size == len(values) >= _MANY
+    )
+
+
 def column_sums(values: Any, factor: Any = None) -> Array:
     """The sums of `values * factor` down the rows of a matrix; int64 for flags."""
+    if sums_narrowly(values) and (factor is None or factor.dtype == np.float32):
+        # torch adds in a cascade, which keeps float32's precision. A dot product would not.
+        terms = arrays.as_tensor(values)
+        found = (terms if factor is None else terms * arrays.as_tensor(factor)).sum().item()
+        if 1e-30 * len(values) < abs(found) < math.inf:  # Else it may have left float32's range.
+            return np.array([found])
+    values, factor = wide(values, factor)
     if type(values) is not np.ndarray:
+        if values.dtype == torch.bool:
+            return _counts(values)
         return (values if factor is None else values * factor).sum(0)
     rows, columns = values.shape
     if columns == 1:
@@ -45,11 +87,14 @@ def column_sums(values: Any, factor: Any = None) -> Array:
 
 def row_sums(values: Any, factor: Any = None) -> Array:
     """`column_sums` for each of a stack of matrices."""
-    if type(values) is not np.ndarray:
-        return (values if factor is None else values * factor).sum(1)
-    if values.shape[1] * values.shape[2] >= BLAS_THREADS and len(values):
+    if type(values) is np.ndarray and values[:1].size >= BLAS_THREADS:
         pairs = zip(values, [None] * len(values) if factor is None else factor, strict=True)
         return np.stack([column_sums(*pair) for pair in pairs])
+    values, factor = wide(values, factor)
+    if type(values) is not np.ndarray:
+        if values.dtype == torch.bool:
+            return _counts(values.transpose(0, 1))
+        return (values if factor is None else values * factor).sum(1)
     if values.dtype.kind == "b":
         return np.add.reduce(values.view(np.uint8), 1, np.uint16).astype(np.int64)
     if factor is None:
@@ -68,26 +113,49 @@ def total(values: Any, factor: Any) -> Any:
 
 
 def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
-    """The total weight at each index below `size`; int64 counts without weights."""
-    index = index.ravel()
+    """The total weight at each index below `size`; int64 counts of flags, or without weights."""
+    is_count = weights is None or weights.dtype in (bool, torch.bool)
     if type(index) is np.ndarray:
         if weights is None:
-            return np.bincount(index, None, size)
-        return arrays.real(np.bincount(index, weights.ravel(), size))
+            return np.bincount(index.ravel(), None, size)
+        if is_count:  # Those whose flag is clear go to a place before all.
+            return np.bincount(((index + 1) * weights).ravel(), None, size + 1)[1:]
+        return arrays.real(np.bincount(index.ravel(), weights.ravel(), size))
     # torch.bincount would wait for the device to learn its output's size.
-    weights = index.new_ones(()).expand_as(index) if weights is None else weights.reshape(-1)
-    return weights.new_zeros(size).index_add_(0, index, weights)
+    if weights is None:
+        weights = index.new_ones(()).expand_as(index)
+    weights = (weights.long() if is_count else arrays.real(weights)).reshape(-1)
+    index = index.reshape(-1)
+    copies = min(min(_PLACES, len(index) // 4) // max(size, 1), _COPIES)
+    if copies < 2 or len(index) < _MANY:
+        return weights.new_zeros(size).scatter_add_(0, index, weights)
+    # A GPU's additions to one address take turns, so neighbours add to different copies of it.
+    found, end = weights.new_zeros(copies * size), len(index) - len(index) % copies
+    starts = torch.arange(0, len(found), size, device=index.device)
+    for part in slice(end), slice(end, None):
+        if len(own := index[part]):
+            places = own.view(-1, min(copies, len(own))) + starts[: len(own)]
+            found.scatter_add_(0, places.view(-1), weights[part])
+    return found.view(copies, size).sum(0)
 
 
-def less_first(values: Any, valid: Any) -> tuple[Array, Array]:
-    """A pivot for each column, which is one of its valid values or 0, and the values less it."""
+def less_pivot(values: Any, valid: Any) -> tuple[Array, Array]:
+    """A pivot for each column, and the values less it. A constant column's is that constant."""
     if valid is None:
         pivot = values[0] * 1
     else:
         at = arrays.cast(valid, "uint8").argmax(0), arrays.arange(values.shape[1], values)
         pivot = filled(values[at], valid[at])
-    if type(values) is np.ndarray and len(values) > 4096 and valid is None:
-        spread = abs(values[:: len(values) // 4] - pivot).max(0)
-        if (abs(pivot) < 32 * spread).all():
-            return pivot * 0, values  # Near 0 for their spread: nothing will cancel.
+    if type(values) is np.ndarray and len(values) >= _MANY:
+        # Some of the values tell the mean, about which least will cancel.
+        some = slice(None, None, len(values) // 64 | 1)
+        sample = values[some] - pivot if valid is None else (values[some] - pivot) * valid[some]
+        shift = np.add.reduce(sample) / (
+            len(sample) if valid is None else valid[some].sum(0).clip(1)
+        )
+        pivot = (pivot + shift).astype(values.dtype)
+        if (
+            12 * pivot * pivot < np.add.reduce(sample * sample) / len(sample) - shift * shift
+        ).all():
+            return pivot * 0, values  # They are near enough to 0, for their spread.
     return pivot, arrays.on_all_cores(operator.sub, values, pivot)

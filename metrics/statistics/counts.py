@@ -123,9 +123,15 @@ class ClassCounts(Statistic):
 
     def from_batch(self, cells: Cells) -> State:
         classes = cells.layout.classes
+        # The outcomes are all the misses, and then the hits.
+        if 8 * cells.lanes * classes**2 <= len(cells.labels):  # One count of the cells will do.
+            pairs, each = _pairs(cells), arrays.arange(classes, cells.labels)
+            misses, hits = (pairs * (each[:, None] != each)).sum(2), pairs[:, each, each]
+            outcomes = library(pairs).concatenate([misses, hits], 1)
+            return {"outcomes": outcomes, "predicted": pairs.sum(1)}
         outcome = cells.labels + (cells.inputs == cells.labels) * classes
         return {
-            "outcomes": cells.histogram(outcome, 2 * classes),  # all the misses, then the hits
+            "outcomes": cells.histogram(outcome, 2 * classes),
             "predicted": cells.histogram(cells.inputs, classes),
         }
 
@@ -168,12 +174,16 @@ class PairCounts(Statistic):
         return Key("confusion_matrix")
 
     def from_batch(self, cells: Cells) -> State:
-        classes = cells.layout.classes
-        pairs = cells.histogram(cells.labels * classes + cells.inputs, classes * classes)
-        return {"pairs": pairs.reshape(-1, classes, classes)}
+        return {"pairs": _pairs(cells)}
 
     def finish(self, state: State) -> Array:
         return arrays.real(state["pairs"])
+
+
+def _pairs(cells: Cells) -> Array:
+    classes = cells.layout.classes
+    pairs = cells.histogram(cells.labels * classes + cells.inputs, classes * classes)
+    return pairs.reshape(-1, classes, classes)
 
 
 class ExactThreshold(float):

@@ -9,6 +9,7 @@ from lightmeter.metrics.engine.statistic import State, Statistic
 from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
+from lightmeter.metrics.kernels.sums import sums_narrowly
 from lightmeter.metrics.maths import clipped, ratio, sigmoid
 
 
@@ -39,26 +40,23 @@ class Moments(Statistic):
     def stored_key(self) -> Key:
         return Key("moments", {"transform": self.transform})
 
+    @property
+    def shows_non_finite(self) -> bool:  # type: ignore[override]
+        return self.transform is None
+
     def from_batch(self, cells: Cells) -> State:
-        inputs = arrays.real(cells.inputs)
+        inputs = cells.inputs
         if self.transform:
-            inputs = (
+            inputs = arrays.real(inputs)
+            inputs = cells.cleaned(
                 sigmoid(inputs) if self.transform == "sigmoid" else library(inputs).tanh(inputs)
             )
-        (x_pivot, x), (y_pivot, y) = (
-            cells.centred(inputs),
-            cells.centred(arrays.real(cells.targets)),
-        )
-        weight = arrays.real(cells.support)
-        dx, dy = ratio(cells.total(x), weight), ratio(cells.total(y), weight)
-        sums = [cells.total(x, x), cells.total(y, y), cells.total(x, y)]
-        products = [s - weight * p for s, p in zip(sums, _products(dx, dy), strict=True)]
-        return CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)._asdict()
+        return _co_moments(cells, inputs, cells.targets)._asdict()
 
     def merge(self, first: State, second: State) -> State:
         a, b = CoMoments(**first), CoMoments(**second)
         weight, dx, dy = a.weight + b.weight, b.x - a.x, b.y - a.y
-        share = ratio(b.weight, weight)
+        share = b.weight / (weight + (weight == 0))
         between = a.weight * share
         parts = zip(a[3:], b[3:], _products(dx, dy), strict=True)
         products = [one + other + between * apart for one, other, apart in parts]
@@ -78,6 +76,20 @@ class Moments(Statistic):
 
     def finish(self, state: State) -> CoMoments:
         return CoMoments(**state)
+
+
+def _co_moments(cells: Cells, inputs: Array, targets: Array) -> CoMoments:
+    (x_pivot, x), (y_pivot, y) = cells.centred(inputs), cells.centred(targets)
+    weight, sx, sy = arrays.real(cells.support), cells.total(x), cells.total(y)
+    divisor = weight + (weight == 0)
+    dx, dy = sx / divisor, sy / divisor
+    xx, yy = cells.total(x, x), cells.total(y, y)
+    off_x, off_y = sx * dx, sy * dy
+    # Sums in float32 are only precise enough if the pivots are near the means.
+    if (sums_narrowly(x) or sums_narrowly(y)) and not (5 * off_x <= xx and 5 * off_y <= yy):
+        return _co_moments(cells, arrays.real(inputs), arrays.real(targets))
+    products = xx - off_x, yy - off_y, cells.total(x, y) - sx * dy
+    return CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)
 
 
 def _products(x: Array, y: Array) -> tuple[Array, ...]:

@@ -202,10 +202,10 @@ class BinnedScores(Statistic):
         return Key("binned_scores", {"bins": self.bins, "logits": self.from_logits})
 
     def width(self, layout: Layout) -> int:
-        return layout.classes or 1
+        return 2 * layout.classes or 1
 
     def lane_size(self, layout: Layout) -> int:
-        return 2 * self.bins * self.width(layout)
+        return 2 * self.bins * (layout.classes or 1)
 
     def from_batch(self, cells: Cells) -> State:
         if not cells.layout.classes:

@@ -45,6 +45,25 @@ class Mean(Statistic):
         return ratio(arrays.real(state["total"]), state["weight"])
 
 
+class ScoreMean(Mean):
+    """A `Mean` of a value that is not finite unless the best score is. It needs no best class."""
+
+    shows_non_finite = True
+    stored_key = Mean.stored_key
+
+
+class ErrorMean(Mean):
+    """A `Mean` of a value that is 0 where the difference is, and not finite where that is not."""
+
+    shows_non_finite = True
+    stored_key = Mean.stored_key
+
+    def from_batch(self, cells: Cells) -> State:
+        value = self.value(cells, *self.options)
+        total = cells.total(*value) if isinstance(value, tuple) else cells.total(value)
+        return {"total": total, "weight": cells.support}
+
+
 class LabelMean(Mean):
     """A `Mean` of predicted labels, that does not look at the scores behind them."""
 

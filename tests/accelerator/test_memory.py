@@ -86,7 +86,9 @@ def test_every_metric_and_what_the_report_adds_to_it(case, dtype, monkeypatch):
     spec = MetricMonitor([case.metric()]).specs["val"]
     extra = MetricReport(from_logits=True).extra_statistics(spec)
     snapshot = Snapshot.empty(spec.members, 2, extra)
-    assert beyond_state(snapshot, **large_batch(case, dtype)) < LIMIT
+    assert beyond_state(snapshot, **(batch := large_batch(case, dtype))) < LIMIT
+    if dtype.itemsize < 8 and case.cls.kind != "cost":  # Without keywords, blocks are larger.
+        assert beyond_state(spec.empty, batch["inputs"], batch["targets"]) < LIMIT
 
 
 @pytest.mark.parametrize(
