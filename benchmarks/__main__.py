@@ -22,7 +22,11 @@ PARTS = (
     "loggers",
     "ranks",
     "cost",
+    "tasks",
+    "limits",
     "growth",
+    "traffic",
+    "jobs",
     "demo",
 )
 GPU_PARTS = ("metrics", "gpu", "single", "rows", "health", "trainer")
@@ -57,10 +61,10 @@ def table(comparisons: Iterable[Comparison]) -> None:
 
 
 def single_metrics() -> None:
-    """A summary, and then only the misses: there are over a hundred rows."""
+    """A summary, and then only the misses: there are a hundred rows."""
     found = list(importlib.import_module("benchmarks.metrics").single_metrics())
     header("One metric alone", "Cases", "On target", "Least ratio", "Median ratio")
-    for kind in ("streamed", "direct"):
+    for kind, median in ("streamed", 3), ("direct", 1.5):
         own = [each for each in found if each.workload.startswith(kind)]
         ratios, met = [each.ratio for each in own], sum(e.ratio >= e.target for e in own)
         row(
@@ -68,7 +72,7 @@ def single_metrics() -> None:
             str(len(own)),
             str(met),
             f"{min(ratios):.2f}x",
-            f"{statistics.median(ratios):.1f}x",
+            f"{statistics.median(ratios):.1f}x, of {median}x",
         )
     table(each for each in found if each.ratio < each.target)
 
@@ -98,12 +102,12 @@ def main() -> None:
             header("Figure", "Measured", "Target")
             target = "at most 5 s" + ("" if added <= 5 else ", **missed**")
             row("the digits demo with everything on", f"{plain:.1f} s + {added:.1f} s", target)
-        elif part == "growth":
+        elif hasattr(module := importlib.import_module(f"benchmarks.{part}"), "figures"):
             header("Figure", "Measured", "Target")
-            for name, value, target, met in importlib.import_module("benchmarks.growth").figures():
+            for name, value, target, met in module.figures():
                 row(name, value, target + ("" if met else ", **missed**"))
         else:
-            table(importlib.import_module(f"benchmarks.{part}").comparisons())
+            table(module.comparisons())
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ environment, whose Python is named by EMPULSE_PYTHON.
 """
 
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import Comparison, race
+from benchmarks.harness import Comparison, elsewhere, race
 from lightmeter.metrics import cost
 
 Workload = tuple[str, int, float]  # metric, rows, target ratio
 WORKLOADS: tuple[Workload, ...] = (
-    ("empc_score", 1_000_000, 3),
+    ("empc_score", 1_000_000, 4),
     ("empcs_score", 1_000_000, 3),
     ("expected_cost_loss", 1_000_000, 3),
     ("empc_score", 1_000, 2),
@@ -58,15 +57,7 @@ def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Co
     np.savez(path, labels=labels, scores=scores)
     metric, parameters = getattr(cost, name), PARAMETERS.get(name, {})
     calls = max(1, 100_000 // rows)  # so that the pipe's delay is lost in the peer's time
-    command = [python, "-I", "-c", PEER, str(path), name, repr(parameters), str(calls)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as peer:
-
-        def theirs() -> float:
-            assert peer.stdin and peer.stdout
-            print(file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+    with elsewhere(python, PEER, path, name, parameters, calls) as theirs:
 
         def ours() -> list[float]:
             return [metric(labels, scores, **parameters) for _ in range(calls)]

@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from benchmarks.harness import Figure, race
-from benchmarks.metrics import ERRORS, FOUR, TAGGING, batches, sentences
-from benchmarks.peers import Problem
+from benchmarks.metrics import batches
 from lightmeter import metrics
 from lightmeter.metrics import (
     BinaryAUROC,
@@ -23,7 +20,6 @@ from lightmeter.metrics import (
     MultiHeadMetric,
     Running,
 )
-
 
 
 def _pass(metric: Any, inputs: Any, targets: Any, steps: int) -> Callable[[], object]:

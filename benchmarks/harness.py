@@ -1,9 +1,11 @@
 """Side-by-side timing: a ratio is only trusted when both sides ran in the same minute."""
 
+import contextlib
 import gc
 import statistics
+import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,8 +40,21 @@ class Figure(NamedTuple):
 
     name: str
     measured: str
-    target: str
-    is_met: bool
+    target: str = ""
+    is_met: bool = True
+
+
+@contextlib.contextmanager
+def elsewhere(python: str, script: str, *arguments: object) -> Iterator[Callable[[], float]]:
+    """A peer in its own environment. For each line that it is sent, it prints a value."""
+    command, pipe = [python, "-I", "-c", script, *map(str, arguments)], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as peer:
+
+        def run() -> float:
+            print(file=peer.stdin, flush=True)
+            return float(peer.stdout.readline())
+
+        yield run
 
 
 def race(runners: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:

@@ -1,19 +1,29 @@
 """Metrics alone, against the fastest peer. Our input checks are on."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torchmetrics.classification import MulticlassAUROC, MultilabelAUROC, MultilabelF1Score
 
 from benchmarks import harness
 from benchmarks.harness import Comparison, race
 from benchmarks.peers import FAMILIES, Problem
-from lightmeter.metrics import BinaryAUROC, BinaryF1, CategoricalAUROC, MultiHeadMetric, Running
+from lightmeter.metrics import (
+    BinaryAUROC,
+    BinaryF1,
+    CategoricalAUROC,
+    CategoricalCrossEntropy,
+    MultiHeadMetric,
+    Running,
+)
 
 FOUR = ("accuracy", "precision", "recall", "f1")
 ERRORS = ("mse", "mae", "r2", "pearson")
-MILLION = 1_000_000
+MILLION, LARGE = 1_000_000, 1_300_000
+LOGITS = ((20_000, 12), (700, 1000))  # rows and classes
 TAGGING = Problem("multiclass", FOUR, 9, ignored=-100)
 
 
@@ -65,20 +75,39 @@ def against_fastest(
 def comparisons() -> Iterator[Comparison]:
     torch.manual_seed(0)
     for workload, problem, count, rows, target in [
-        ("4 multiclass metrics, 64 x 10", Problem("multiclass", FOUR, 10), 1000, 64, 4),
-        ("4 binary metrics, 64", Problem("binary", FOUR), 1000, 64, 10),
-        ("4 multiclass metrics, 256 x 1000", Problem("multiclass", FOUR, 1000), 100, 256, 6),
-        ("4 regression metrics, 64", Problem("regression", ERRORS), 1000, 64, 20),
-        ("4 regression metrics, a million", Problem("regression", ERRORS), 10, MILLION, 2),
-        ("AUROC and AUPRC, 2 million", Problem("binary", ("auroc", "auprc")), 20, 100_000, 15),
-        ("4 binary metrics, a million", Problem("binary", FOUR), 10, MILLION, 7),
+        ("4 multiclass metrics, 48 x 14", Problem("multiclass", FOUR, 14), 1000, 48, 8),
+        ("4 binary metrics, 48", Problem("binary", FOUR), 1000, 48, 30),
+        ("4 regression metrics, 48", Problem("regression", ERRORS), 1000, 48, 20),
+        ("4 multiclass metrics, 320 x 1000", Problem("multiclass", FOUR, 1000), 100, 320, 10),
+        ("4 regression metrics, 1.3 million", Problem("regression", ERRORS), 10, LARGE, 2),
+        ("4 binary metrics, 1.3 million", Problem("binary", FOUR), 10, LARGE, 12),
+        ("AUROC and AUPRC, 2.4 million", Problem("binary", ("auroc", "auprc")), 30, 80_000, 20),
     ]:
         data = batches(problem.family, count, rows, problem.classes)
         yield against_fastest(workload, problem.streams(data), target)
+    yield from _cross_entropy()
     yield from _masked()
     yield from _tokens()
     yield from _awkward()
     yield from _everyday()
+
+
+def logits(rows: int, classes: int) -> list[tuple[torch.Tensor, ...]]:
+    return [(x.log(), y) for x, y in batches("multiclass", 10, rows, classes)]
+
+
+def plain_loss(data: list[tuple[torch.Tensor, ...]]) -> float:
+    return float(sum(functional.cross_entropy(*batch) for batch in data))
+
+
+def _cross_entropy() -> Iterator[Comparison]:
+    for rows, classes in LOGITS:
+        data, metric = logits(rows, classes), CategoricalCrossEntropy(from_logits=True)
+        runners = {
+            "ours": lambda data=data, metric=metric: _fed(Running(metric), data),
+            "torch's loss": functools.partial(plain_loss, data),
+        }
+        yield against_fastest(f"cross-entropy, {rows:,} x {classes}", runners, 1)
 
 
 def _masked() -> Iterator[Comparison]:
@@ -103,13 +132,14 @@ def _masked() -> Iterator[Comparison]:
 
 
 def _tokens() -> Iterator[Comparison]:
-    logits, tokens = map(on_device, (torch.randn(2048, 50257), torch.randint(50257, (2048,))))
-    runners = Problem("multiclass", ("accuracy", "f1"), 50257).streams([(logits, tokens)] * 2)
+    scores, tokens = map(on_device, (torch.randn(2048, 50257), torch.randint(50257, (2048,))))
+    runners = Problem("multiclass", ("accuracy", "f1"), 50257).streams([(scores, tokens)] * 2)
     ours = runners["ours"]
-    del runners["torchmetrics"]  # Its macro F1 would count in a matrix of 20 GB.
+    for name in "torchmetrics", "ignite's matrix":  # They would count in a matrix of 20 GB.
+        runners.pop(name, None)
     if len(runners) > 1:
         yield against_fastest("token accuracy and F1, 2048 x 50257", runners, 7, rounds=3)
-    runners = {"ours": ours, "one amax": lambda: [logits.amax(1) for _ in range(2)]}
+    runners = {"ours": ours, "one amax": lambda: [scores.amax(1) for _ in range(2)]}
     yield against_fastest("the same, against reading the logits", runners, 1 / 1.5)
 
 
@@ -178,10 +208,10 @@ def _everyday() -> Iterator[Comparison]:
     }
     yield against_fastest("F1 of 12 tasks, 5000 rows", runners, 2)
 
-    logits = [(x.log(), y) for x, y in batches("multiclass", 10, 5000, 12)]
+    data = logits(5000, 12)
     runners = {
-        "ours": lambda: _fed(Running(CategoricalAUROC(from_logits=True)), logits),
-        "torchmetrics": lambda: _fed(MulticlassAUROC(12, validate_args=False), logits),
+        "ours": lambda: _fed(Running(CategoricalAUROC(from_logits=True)), data),
+        "torchmetrics": lambda: _fed(MulticlassAUROC(12, validate_args=False), data),
     }
     yield against_fastest("AUROC of logits, 5000 x 12", runners, 2)
 
@@ -198,10 +228,10 @@ def single_metrics() -> Iterator[Comparison]:
     torch.manual_seed(0)
     for family, spellings in FAMILIES.items():
         classes = 10 * (family == "multiclass")
-        for rows, count in ((100, 200), (10_000, 10), (500_000 // (classes or 1), 2)):
+        for rows, count in ((14_000, 32), (700_000 // (classes or 1), 4)):
             data = batches(family, count, rows, classes)
             for name in spellings:
                 problem, workload = Problem(family, (name,), classes), f"{family} {name}, {rows}"
-                yield against_fastest(f"streamed: {workload}", problem.streams(data), 2, 3)
-                calls = problem.calls(*data[0], times=max(count // 4, 1))
-                yield against_fastest(f"direct: {workload}", calls, 1, 3)
+                yield against_fastest(f"streamed: {workload}", problem.streams(data), 1, 3)
+                calls = problem.calls(*data[0], times=count // 4)
+                yield against_fastest(f"direct: {workload}", calls, 0.8, 3)

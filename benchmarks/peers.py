@@ -19,6 +19,7 @@ LIBRARIES = [
     name for name in ("torchmetrics", "torcheval", "ignite") if importlib.util.find_spec(name)
 ]
 MACRO = {"average": "macro"}
+_FROM_A_MATRIX = {"accuracy", "precision", "recall", "f1", "iou", "confusion"}
 
 
 @dataclass(frozen=True)
@@ -219,12 +220,25 @@ class Problem:
                     member.update((inputs, targets))
             return [member.compute() for member in members.values()]
 
+        def with_ignites_matrix() -> object:
+            module = importlib.import_module("ignite.metrics.confusion_matrix")
+            matrix = module.ConfusionMatrix(self.classes, device=device)
+            for batch in batches:
+                matrix.update(self.flat(*batch))  # It drops the labels that are out of range.
+            pairs = matrix.compute().double()
+            precision, recall = pairs.diag() / pairs.sum(0), pairs.diag() / pairs.sum(1)
+            f1 = 2 * precision * recall / (precision + recall)
+            return pairs.trace() / pairs.sum(), precision.mean(), recall.mean(), f1.mean()
+
         peers = {
             "torchmetrics": with_torchmetrics,
             "torcheval": with_torcheval,
             "ignite": with_ignite,
         }
-        return {"ours": ours} | {name: run for name, run in peers.items() if self._has(name)}
+        found = {name: run for name, run in peers.items() if self._has(name)}
+        if self.classes and "ignite" in LIBRARIES and _FROM_A_MATRIX.issuperset(self.names):
+            found["ignite's matrix"] = with_ignites_matrix
+        return {"ours": ours} | found
 
     def calls(self, inputs: Any, targets: Any, times: int) -> dict[str, Callable[[], object]]:
         """Direct calls of the one metric."""

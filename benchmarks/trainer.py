@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from lightning.pytorch import LightningModule, Trainer, loggers
+from lightning.pytorch import Callback, LightningModule, Trainer, loggers
 from torch import nn
 from torch.nn import functional
 
@@ -26,7 +26,7 @@ from benchmarks.metrics import FOUR
 from benchmarks.peers import Problem
 from lightmeter.callbacks import MetricMonitor
 
-ROUNDS = 60
+ROUNDS = 45
 WARM_STEPS = 5  # untimed, at the start of each turn
 HEADS = {"digit": Problem("multiclass", FOUR, 10), "odd": Problem("binary", FOUR)}
 TERMS = [f"term{number}" for number in range(8)]
@@ -87,6 +87,25 @@ def returned(model: Any, loss: Any, preds: Any, targets: Any) -> Any:
     return {"loss": loss, "preds": preds, "targets": targets}
 
 
+def only_copied(model: Any, loss: Any, preds: Any, targets: Any) -> Any:
+    return returned(model, loss, preds, targets)
+
+
+class Copier(Callback):
+    """The least that a monitor does. It copies a step's tensors, and logs made-up numbers."""
+
+    def __init__(self) -> None:
+        self.kept, self.values = [], dict.fromkeys([f"train/{n}_step" for n in range(9)], 0.5)
+
+    def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, *_: Any) -> None:
+        tensors = outputs["loss"], *outputs["preds"].values(), *outputs["targets"].values()
+        self.kept.append([each.detach().clone() for each in tensors])
+        if len(self.kept) == trainer.log_every_n_steps:
+            self.kept = []
+            for logger in trainer.loggers:
+                logger.log_metrics(self.values, trainer.global_step)
+
+
 def hand_tuned(model: Any, loss: Any, preds: Any, targets: Any) -> Any:
     """`update` only; computed, logged and reset at logging points."""
     for head, collection in model.collections.items():
@@ -141,6 +160,8 @@ def fit(model: TwoHeads, every: int, folder: str) -> None:
     device, measure, callbacks = harness.DEVICE, model.measure, []
     if is_ours := measure in (returned, with_terms):
         callbacks = [MetricMonitor(heads={head: problem.ours() for head, problem in HEADS.items()})]
+    elif is_ours := measure is only_copied:
+        callbacks = [Copier()]
     elif measure is not bare:
         model.collections = nn.ModuleDict({h: p.torchmetrics(device) for h, p in HEADS.items()})
         model.losses = []
@@ -195,6 +216,8 @@ def comparisons() -> Iterator[Comparison]:
         "tuned": (hand_tuned, 50, 50),
         "ours, every step": (returned, 1, 20),
         "tuned, every step": (hand_tuned, 1, 5),
+        "copied": (only_copied, 50, 50),
+        "copied, every step": (only_copied, 1, 20),
         "usual": (as_usual, 50, 50),
         "terms": (with_terms, 50, 50),
         "logged terms": (logged_terms, 50, 50),
@@ -212,9 +235,11 @@ def comparisons() -> Iterator[Comparison]:
         )
 
     for workload, ours, peer, target in [
-        ("a step: hand-tuned, logging every 50", "ours", "tuned", 10),
-        ("a step: as usually written", "ours", "usual", 40),
+        ("a step: hand-tuned, logging every 50", "ours", "tuned", 12),
+        ("a step: as usually written", "ours", "usual", 100),
         ("a step: hand-tuned, logging every step", "ours, every step", "tuned, every step", 25),
+        ("limit: only copying, logging every 50", "copied", "tuned", 12),
+        ("limit: only copying, logging every step", "copied, every step", "tuned, every step", 25),
     ]:
         yield Comparison(workload, added(ours), added(peer), "torchmetrics", target)
     terms = added("terms", to="ours"), added("logged terms")

@@ -160,8 +160,8 @@ def binary_surprise(cells: Cells, from_logits: bool) -> Array:
 
     def of_label(positive: Array) -> Array:
         if not from_logits:
-            scores = arrays.real(cells.inputs)
-            return -library(scores).log(abs(scores - arrays.real(~positive)))
+            negative = arrays.cast(~positive, str(cells.inputs.dtype).removeprefix("torch."))
+            return -library(negative).log(abs(cells.inputs - negative))
         logits, flags = arrays.as_tensor(cells.inputs), arrays.as_tensor(positive)
         margin = logits * (flags.view(torch.uint8).to(logits.dtype) * 2 - 1)
         return cells.matrix(-torch.nn.functional.logsigmoid(margin))
@@ -187,7 +187,8 @@ def surprise(cells: Cells, from_logits: bool) -> Array:
             own = own.log()
         return (own * labels).sum(1) if is_soft else own
 
-    memo, key = cells.batch.memo, (surprise, from_logits, cells.layout, cells.tasks)
+    memo = cells.batch.memo
+    key = (surprise, from_logits, cells.layout, cells.tasks, cells.is_trusted)
     if key not in memo:
         memo[key] = -cells.map_scores(log_probability, soft=True, copies=1)
     return memo[key]

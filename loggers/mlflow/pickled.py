@@ -83,7 +83,10 @@ class _Walk:
             )
             fields = {name: getattr(value, name, None) for name in slots if name[:2] != "__"}
             if isinstance(state, dict) or (state and fields):
-                return self.opened(fields | getattr(value, "__dict__", {}) or state, depth - 1)
+                fields |= getattr(value, "__dict__", {})
+                if isinstance(state, dict):  # A module leaves out its trainer, with all the data.
+                    fields |= {name: None for name, own in state.items() if own is None}
+                return self.opened(fields or state, depth - 1)
             # Bytes are in the object's own format, as a tokenizer's are. An edit would break it.
             self._add_unnamed([arguments, None if isinstance(state, bytes) else state], depth)
         return None

@@ -18,8 +18,8 @@ from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.argmax import best_class
 
 # These are by whether the batch is on the CPU.
-_LARGEST = {True: 1 << 18, False: 1 << 20}  # bytes of a batch that is copied
-_WAITING = {True: 1 << 21, False: 1 << 24}  # bytes of all of a head's copies
+_LARGEST = {True: 1 << 18, False: 1 << 23}  # bytes of a batch that is copied
+_WAITING = {True: 1 << 21, False: 1 << 25}  # bytes of all of a head's copies
 _WIDE = {True: 64, False: 2}  # classes from which a larger batch waits as its best classes
 _BLOCK = {True: 1 << 19, False: 1 << 21}  # cells that are read at once
 _BYTES_PER_COPY = 256  # its Python object and allocation

@@ -123,7 +123,7 @@ class Reader:
         if cells.valid is cells.weight is cells.lane is None:
             support = arrays.full(cells.lanes, len(cells.targets), cells.targets)
         else:
-            support = cells.count(cells.counted)
+            support = cells.by_lane(cells.counted if cells.weight is None else cells.weight)
         cells.support = cells.census["support"] = support
         return cells
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lightmeter.metrics.kernels import arrays, sort_keys, sums
 from lightmeter.metrics.kernels.arrays import library
@@ -109,11 +110,13 @@ def curve_of_cells(cells: Scored) -> Curve:
     """The curve of some scores."""
     scores, positive, negative, weight, lane, lanes, classes = cells
     keys = None
-    if weight is None and lane.ndim == 1 and type(scores) is np.ndarray and scores.size:
+    fits = weight is None or scores.dtype == np.float32  # Weights need bits for their place.
+    if lane.ndim == 1 and type(scores) is np.ndarray and scores.size and fits:
         keys = sort_keys.with_labels(scores, positive, negative)
     if keys is not None:
-        negatives = sums.column_sums(negative)
-        curve = _curve_of_keys(np.ascontiguousarray(keys.T), negatives)
+        keys, weight = sort_keys.sorted_columns(keys, weight)
+        curve = _curve_of_keys(keys, sums.column_sums(negative))
+        curve = curve if weight is None else _weighted(curve, keys, weight)
     else:
         lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
         runs = sort_into_runs(scores.reshape(-1), lane, lanes)
@@ -129,7 +132,6 @@ def curve_of_cells(cells: Scored) -> Curve:
 def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
     """The steps that have positives. Counts follow from positions, so nothing is summed."""
     lanes, cells = keys.shape
-    keys.sort()
     flat = keys.reshape(-1)
     first, before, before_lane = _positive_runs(flat, cells)
     step_fp: Any = np.zeros(len(first))
@@ -145,6 +147,28 @@ def _curve_of_keys(keys: Any, negatives: Any) -> Curve:
     positives = arrays.real(before_lane[1:] - before_lane[:-1])
     step_tp = before[1:] - before[:-1]
     return Curve(lane, step_tp, step_fp, tp, fp, positives, arrays.real(negatives))
+
+
+def _weighted(counted: Curve, keys: Any, weight: Any) -> Curve:
+    """A curve of counts, with the weights of its sorted cells in their place."""
+    lanes, cells = keys.shape
+    # Places in the running sums. A step has its negatives first, and a lane its dropped cells last.
+    starts = np.arange(lanes) * (cells + 1)
+    kept = arrays.cast(counted.positives + counted.negatives, "int64") + starts
+    end = arrays.cast(counted.tp + counted.fp, "int64")
+    end = end if counted.lane is None else end + starts[counted.lane]
+    middle = end - arrays.cast(counted.step_tp, "int64")
+    running = np.zeros((lanes, cells + 1))
+
+    def weigh(side: Any, low: Array, high: Array) -> tuple[Any, Any, Any]:
+        torch.cumsum(torch.from_numpy(side), 1, out=torch.from_numpy(running)[:, 1:])
+        reached = running.take(high)
+        return reached - running.take(low), reached, running.take(kept)
+
+    step_tp, tp, positives = weigh(own := weight * (keys.astype(np.uint8) & 1), middle, end)
+    weight -= own
+    step_fp, fp, negatives = weigh(weight, middle - arrays.cast(counted.step_fp, "int64"), middle)
+    return Curve(counted.lane, step_tp, step_fp, tp, fp, positives, negatives)
 
 
 def _positive_runs(flat: Any, cells: int) -> tuple[Any, Any, Any]:

@@ -27,6 +27,20 @@ def with_labels(scores: Any, positive: Any, negative: Any) -> Any:
     return keys
 
 
+def sorted_columns(keys: Any, weight: Any) -> tuple[Any, Any]:
+    """Each column of float32 scores' keys as a sorted row; and any weights, in that order."""
+    if weight is None:
+        keys = np.ascontiguousarray(keys.T)
+        keys.sort()
+        return keys, None
+    packed = np.left_shift(keys.T, 30, dtype=np.uint64, order="C")  # The keys have 33 bits.
+    packed |= np.arange(keys.size, dtype=np.uint64).reshape(packed.shape)
+    packed.sort()
+    weight = np.ascontiguousarray(weight.T).take((packed & (1 << 30) - 1).view(np.int64))
+    packed >>= 30
+    return packed, weight
+
+
 def order(scores: Any, lane: Any, lanes: int) -> Any:
     """The order of flat scores by lane, then falling, from keys that end in their position."""
     places = len(scores).bit_length()

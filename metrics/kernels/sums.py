@@ -24,7 +24,7 @@ def count(flags: Any) -> Any:
 def _counts(flags: Tensor) -> Tensor:
     """Down the first axis. CUDA copies flags to int64 to sum them, so bytes are added first."""
     if flags.numel() >= arrays.LARGE and (fold := math.gcd(len(flags), 128)) > 1:
-        flags = flags.view(torch.uint8).unflatten(0, (fold, -1)).sum(0, dtype=torch.uint8)
+        flags = flags.view(torch.uint8).view(fold, -1, *flags.shape[1:]).sum(0, dtype=torch.uint8)
     return flags.sum(0)
 
 
@@ -115,6 +115,8 @@ def total(values: Any, factor: Any) -> Any:
 def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
     """The total weight at each index below `size`; int64 counts of flags, or without weights."""
     is_count = weights is None or weights.dtype in (bool, torch.bool)
+    if size == 1 and weights is not None:
+        return column_sums(wide(weights.reshape(-1, 1))[0])
     if type(index) is np.ndarray:
         if weights is None:
             return np.bincount(index.ravel(), None, size)

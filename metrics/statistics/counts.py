@@ -53,15 +53,16 @@ class BinaryCounts(Statistic):
         if self.threshold is None:
             scores = arrays.real(cells.inputs)
             yes = sigmoid(scores) if self.from_logits else scores
-        else:
-            yes = decide(cells.inputs, self.threshold, self.from_logits)
-        if self.threshold is not None and cells.weight is None:  # Whole numbers subtract exactly.
-            tp, positives = cells.count(yes & positive), cells.count(positive)
-            fp = cells.count(yes) - tp
-            return {"tp": tp, "fp": fp, "fn": positives - tp, "tn": cells.support - positives - fp}
-        no, negative = 1 - yes if self.threshold is None else ~yes, ~positive
-        outcomes = (yes * positive, yes * negative, no * positive, no * negative)
-        return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
+            no, negative = 1 - yes, ~positive
+            outcomes = (yes * positive, yes * negative, no * positive, no * negative)
+            return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
+        yes = decide(cells.inputs, self.threshold, self.from_logits)
+        if cells.weight is not None:
+            found = cells.histogram(positive * 2 + yes, 4)
+            return {name: found[:, at] for at, name in enumerate(("tn", "fp", "fn", "tp"))}
+        tp, positives = cells.count(yes & positive), cells.count(positive)
+        fp = cells.count(yes) - tp  # Whole numbers subtract exactly.
+        return {"tp": tp, "fp": fp, "fn": positives - tp, "tn": cells.support - positives - fp}
 
     def finish(self, state: State) -> Counts:
         return Counts(*map(arrays.real, (state["tp"], state["fp"], state["fn"], state["tn"])))

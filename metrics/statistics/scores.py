@@ -242,23 +242,45 @@ class KeptPairs(Kept):
 
     def finish(self, state: State) -> State:
         kept, lane, lanes = self.rows(state)
-        xp, targets = library(lane), kept["targets"]
-        lane = xp.broadcast_to(lane, targets.shape).reshape(-1)
-        weight = (arrays.real(targets == targets) * kept.get("weight", 1)).reshape(-1)
+        return _rank_products(kept, lane, lanes)(1)
 
-        def centred_ranks(values: Array) -> Array:
-            runs = curves.sort_into_runs(values.reshape(-1), lane, lanes)
-            run_weight = runs.sum(weight)
-            above, total = curves.cumulative(run_weight, runs.lane, lanes)
-            rank = above - (run_weight + total[runs.lane]) / 2
-            varies = sums.sums_by_index(runs.lane, lanes, arrays.real(run_weight > 0)) > 1
-            ranks = xp.empty_like(weight)
-            ranks[runs.order] = ratio(rank * varies[runs.lane], total[runs.lane])[runs.run]
-            return ranks
+    def resampler(self, state: State) -> Callable[[Array], State]:
+        (kept, lane, _), tasks = self.rows(state), self.reader.tasks or 1
+        group, task = np.divmod(lane, tasks)
+        products = _rank_products(kept, task, tasks)
 
-        x, y = centred_ranks(kept["scores"]), centred_ranks(targets)
-        products = {"xx": x * x, "yy": y * y, "xy": x * y}
-        return {k: sums.sums_by_index(lane, lanes, v * weight) for k, v in products.items()}
+        def resample(weights: Any) -> State:
+            found = [products(each.take(group.ravel())) for each in weights]
+            return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
+
+        return resample
+
+
+def _rank_products(kept: dict[str, Array], lane: Array, lanes: int) -> Callable[[Any], State]:
+    """From a factor for each pair's weight to the products of ranks. The pairs are sorted once."""
+    xp, targets = library(lane), kept["targets"]
+    lane = xp.broadcast_to(lane, targets.shape).reshape(-1)
+    given = (arrays.real(targets == targets) * kept.get("weight", 1)).reshape(-1)
+    sides = []
+    for values in kept["scores"], targets:
+        runs = curves.sort_into_runs(values.reshape(-1), lane, lanes)
+        sides.append((run := xp.empty_like(runs.run), runs.lane))
+        run[runs.order] = runs.run
+
+    def centred_ranks(run: Array, run_lane: Array, weight: Array) -> Array:
+        run_weight = sums.sums_by_index(run, len(run), weight)
+        above, total = curves.cumulative(run_weight, run_lane, lanes)
+        varies = sums.sums_by_index(run_lane, lanes, run_weight > 0) > 1
+        scale = ratio(arrays.real(varies), total)[run_lane]
+        return ((above - (run_weight + total[run_lane]) / 2) * scale)[run]
+
+    def products(factor: Any) -> State:
+        weight = given * factor
+        x, y = (centred_ranks(*side, weight) for side in sides)
+        pairs = {"xx": x * x, "yy": y * y, "xy": x * y}
+        return {k: sums.sums_by_index(lane, lanes, v * weight) for k, v in pairs.items()}
+
+    return products
 
 
 def _log_odds(logits: torch.Tensor) -> torch.Tensor:

@@ -142,6 +142,19 @@ def test_large_batches_give_the_values_of_the_cpu(gpu, deterministic, cls, weigh
 
 
 @pytest.mark.parametrize(
+    "cls", [m.CategoricalDice, m.BinaryMCC, m.SoftBinaryMCC, m.R2Score, m.Perplexity, m.BinaryAUROC]
+)
+def test_sums_over_many_cells_never_wait(gpu, deterministic, cls):
+    """A few of each kind, since the simulator is slow."""
+    case = Case(cls, {})
+    for batch in case.batch(1 << 17), plain(case.batch(1 << 17)):
+        stack, moved = m.MetricStack(it=case.metric()), on(gpu.device, batch)
+        with gpu.never_waiting():
+            found = stack(**moved)
+        assert_same(found, stack(**batch), tolerance=1e-6)
+
+
+@pytest.mark.parametrize(
     ("metric", "inputs", "targets", "message"),
     [
         (m.BinaryF1(), [1.5], [1], "outside"),

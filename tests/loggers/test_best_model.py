@@ -16,6 +16,7 @@ from lightmeter.callbacks import BestMetrics, BestModel, MetricMonitor
 from lightmeter.examples.screening import BiopsyData, ScreeningModel
 from lightmeter.loggers import TensorBoardLogger
 from lightmeter.loggers.mlflow.model_file import save_module
+from lightmeter.loggers.mlflow.pickled import contents
 from lightmeter.loggers.sync import sync
 from tests import commands
 from tests.callbacks.toys import loader, trainer
@@ -52,6 +53,14 @@ def fit(logger, *callbacks, model=None, epochs=4, register=None, **options):
     )
     run.fit(model or Climber(), DATA, DATA, **options)
     return run
+
+
+def test_the_search_for_secrets_does_not_go_through_the_trainer_and_its_data():
+    model = Climber("hunter2hunter2")
+    model.trainer = trainer()
+    model.trainer.rows = ["a row of the data"]
+    assert "hunter2hunter2" in (found := repr(contents(model)))
+    assert "a row of the data" not in found
 
 
 def logged(client, logger):

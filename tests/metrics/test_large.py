@@ -1,0 +1,132 @@
+"""Batches large enough to be summed in float32, read on trust, or spread over copies."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+from scipy import special, stats
+from sklearn import metrics as sk
+
+from lightmeter import metrics as m
+from lightmeter.metrics import Running
+from lightmeter.metrics.kernels import sums
+
+ROWS = 70_001  # too many to wait in the backlog
+SHAPES = {
+    "normal": lambda random: random.normal(size=ROWS),
+    "two values": lambda random: (random.random(ROWS) < 0.1) * 1.37,
+    "bytes": lambda random: random.integers(256, size=ROWS) / 255,
+    "sorted": lambda random: np.linspace(0, 1, ROWS),
+    "heavy tails": lambda random: random.standard_cauchy(ROWS),
+    "an outlier first": lambda random: np.append(1e4, random.normal(size=ROWS - 1)),
+}
+
+
+def streamed(metric, *batch, **extras):
+    (running := Running(metric)).update(*batch, **extras)
+    return running.average
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(list(SHAPES)),
+    st.sampled_from([0, 0.3, -40, 1e5]),
+    st.sampled_from([1, 1e-28, 1e-19, 1e18, 1e28]),
+    st.sampled_from(["noise", "bias", "little"]),
+    st.booleans(),
+)
+def test_regression_is_precise_at_any_offset_and_scale(shape, offset, scale, error, is_masked):
+    random = np.random.default_rng(0)
+    targets = SHAPES[shape](random) + offset
+    errors = {"noise": SHAPES[shape](random), "bias": 0.7, "little": random.normal(0, 0.02, ROWS)}
+    x, y = (np.float32(each * scale) for each in (targets + errors[error], targets))
+    mask = random.random(ROWS) < 0.7 if is_masked else None
+    a, b = (np.float64(each if mask is None else each[mask]) for each in (x, y))
+    for metric, expected, least in [
+        (m.MSE(), sk.mean_squared_error(b, a), 0),
+        (m.MAE(), sk.mean_absolute_error(b, a), 0),
+        (m.R2Score(), sk.r2_score(b, a), 1e-6),
+        (m.ExplainedVariance(), sk.explained_variance_score(b, a), 1e-6),
+        (m.PearsonCorrCoef(), stats.pearsonr(a, b)[0], 1e-6),
+    ]:
+        assert streamed(metric, x, y, mask=mask) == approx(expected, rel=1e-6, abs=least), metric
+
+
+@pytest.mark.parametrize("mask", [None, torch.arange(ROWS) % 3 > 0], ids=["plain", "masked"])
+def test_a_constant_has_no_spread_at_all(mask):
+    constant, noise = torch.full((ROWS,), 0.1), torch.randn(ROWS)
+    assert math.isnan(streamed(m.PearsonCorrCoef(), constant, noise, mask=mask))
+    assert streamed(m.R2Score(), noise, constant, mask=mask) == 0
+    assert streamed(m.R2Score(), constant, constant, mask=mask) == 1
+    assert streamed(m.MSE(), noise, noise, mask=mask) == 0
+
+
+@pytest.mark.parametrize("cls", [m.MSE, m.MAE, m.MAPE, m.R2Score, m.PearsonCorrCoef, m.BoundedMSE])
+def test_one_odd_value_far_into_a_batch_is_found(cls):
+    def with_last(values, last):
+        return torch.cat([values, torch.tensor([last])])
+
+    x, y = torch.rand(2, ROWS) + 1
+    missing = streamed(cls(), with_last(x, math.nan), with_last(y, math.nan))
+    assert missing == approx(streamed(cls(), x, y), abs=1e-6)
+    with pytest.raises(ValueError, match="1 targets are infinite"):
+        streamed(cls(), with_last(x, 1), with_last(y, -math.inf))
+    tasks = [torch.stack([with_last(v, 1), with_last(v, n)], 1) for v, n in ((x, math.nan), (y, 1))]
+    assert math.isnan(streamed(cls(tasks=2), *tasks))  # The broken task is not left out.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("offset", "scale"), [(0, 1), (-120, 5), (3000, 30), (0, 200)])
+def test_cross_entropy_is_precise_however_wrong_the_model_is(offset, scale, dtype, backend):
+    logits, labels = (torch.randn(3000, 40) * scale + offset).to(dtype), torch.randint(39, (3000,))
+    logits[:, -1] = -math.inf
+    chances = special.log_softmax(logits.double().numpy(), 1)[np.arange(3000), labels]
+    metric = m.CategoricalCrossEntropy(from_logits=True)
+    assert streamed(metric, logits, labels) == approx(-chances.mean(), rel=1e-6)
+    logits[-1, labels[-1] + 1] = math.nan
+    assert math.isnan(streamed(metric, logits, labels))
+    labels[-1] = -1
+    assert streamed(metric, logits, labels) == approx(-chances[:-1].mean(), rel=1e-6)
+
+
+@pytest.mark.parametrize("levels", [7, 1 << 20])
+def test_weighted_areas_of_tasks_with_ties_gaps_and_a_batch_without_weights(levels):
+    random = np.random.default_rng(levels)
+    labels = random.integers(-1, 2, (3000, 3))
+    scores = np.float32((random.normal(size=labels.shape) + labels) * levels).round() / 4
+    weight = random.random(labels.shape) * (random.random(labels.shape) < 0.9)
+    weight[2000:] = 1
+    running = Running(m.MetricStack(m.BinaryAUROC(tasks=3), m.BinaryAUPRC(tasks=3)))
+    running.update(scores[:2000], labels[:2000], sample_weight=weight[:2000])
+    running.update(scores[2000:], labels[2000:])
+    for name, oracle in ("roc", sk.roc_auc_score), ("prc", sk.average_precision_score):
+        columns = zip(labels.T, scores.T, weight.T, labels.T >= 0, strict=True)
+        expected = [oracle(y[at], x[at], sample_weight=w[at]) for y, x, w, at in columns]
+        assert [*running.scores()[name,].by_task.values()] == approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_few_classes_of_many_cells(weighted, backend):
+    scores, labels = torch.randn(ROWS, 5), torch.randint(-1, 4, (ROWS,))
+    weight, kept = torch.rand(ROWS) if weighted else torch.ones(ROWS), labels >= 0
+    y, x = labels[kept], scores.argmax(1)[kept]
+    for metric, oracle in (
+        (m.CategoricalF1(), sk.f1_score),
+        (m.CategoricalJaccard(), sk.jaccard_score),
+    ):
+        found = streamed(metric, scores, labels, sample_weight=weight if weighted else None)
+        assert found == approx(oracle(y, x, average="macro", sample_weight=weight[kept]))
+
+
+@pytest.mark.parametrize("length", [ROWS, 1 << 18, 3 * 100_002])
+@pytest.mark.parametrize("size", [1, 2, 441, 50_000])
+def test_a_devices_sums_by_index_and_counts_are_numpys(length, size):
+    index, weights = torch.randint(size, (length,)), torch.rand(length, dtype=torch.float64)
+    for each in None, weights, weights > 0.001:
+        expected = np.bincount(index, each, size)
+        np.testing.assert_allclose(sums.sums_by_index(index, size, each), expected)
+    assert sums.count(weights > 0.001) == np.count_nonzero(weights > 0.001)
