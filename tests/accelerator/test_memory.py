@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from lightmeter import metrics as m
 from lightmeter.callbacks import MetricMonitor, MetricReport
 from lightmeter.metrics import Snapshot
-from lightmeter.metrics.cost.base import CostMetric
+from lightmeter.metrics.cost.base import BaseMetric
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.statistics import ROW_KEYS, Kept
 from tests.metrics.catalogue import REGISTERED, cases
@@ -88,7 +88,7 @@ def test_every_metric_and_what_the_report_adds_to_it(case, dtype, monkeypatch):
     extra = MetricReport(from_logits=True).extra_statistics(spec)
     snapshot = Snapshot.empty(spec.members, 2, extra)
     assert beyond_state(snapshot, **(batch := large_batch(case, dtype))) < LIMIT
-    if dtype.itemsize < 8 and not isinstance(case.metric(), CostMetric):  # Its blocks are larger.
+    if dtype.itemsize < 8 and not isinstance(case.metric(), BaseMetric):  # Its blocks are larger.
         assert beyond_state(spec.empty, batch["inputs"], batch["targets"]) < LIMIT
 
 
