@@ -1,12 +1,32 @@
 """Stacks from what a config holds: short names, read as a kind of problem means them."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias, cast
 
 from lightmeter import naming
 from lightmeter.metrics.registry import MetricRegistry
 from lightmeter.metrics.stacks import MetricStack
+
+Kind: TypeAlias = Literal[
+    "binary",
+    "multiclass",
+    "multilabel",
+    "cost",
+    "regression",
+    "multitask",
+    "spectral",
+    "segmentation",
+    "binary_segmentation",
+    "retrieval",
+]
+"""A kind of problem. It chooses the default metrics, and what a short name such as "f1" means."""
+
+_Entry: TypeAlias = (
+    str | Callable[..., Any] | Mapping[str, str | Callable[..., Any] | Mapping[str, Any] | None]
+)
+Metrics: TypeAlias = _Entry | Iterable[_Entry]
+"""A name, a metric, a function, `{key: metric}` or `{name: options}`; or a list of those."""
 
 # Per kind: what its short names stand for, and its default metrics.
 KINDS = {
@@ -28,7 +48,9 @@ _DEFAULT_OPTIONS: dict[Any, dict[str, int]] = {
 
 
 def stack_of(
-    metrics: Any = None, kind: str | None = None, options: Mapping[str, Any] | None = None
+    metrics: Metrics | None = None,
+    kind: Kind | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> MetricStack:
     """A stack from a list of members or a mapping of them by key, or else the kind's defaults.
 
@@ -39,7 +61,7 @@ def stack_of(
     >>> stack_of(["f1", {"top_k_accuracy": {"k": 3}}], "multiclass", {"mask_target": -100}).keys()
     ['f1', 'top_k_accuracy']
     """
-    kind = kind and naming.one_of("kind", kind, KINDS)
+    kind = kind and cast(Kind, naming.one_of("kind", kind, KINDS))
     prefix, defaults = KINDS[kind] if kind else ("", None)
     if metrics is None and defaults is None:
         raise ValueError(f"Give some metrics, or a kind: {', '.join(KINDS)}.")
