@@ -8,10 +8,13 @@ import pytest
 import torch
 from hypothesis import settings
 
-import tests.startup.sitecustomize  # noqa: F401
+from tests.startup import sitecustomize
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.path.dirname(sitecustomize.__file__), os.environ.get("PYTHONPATH")])
+)
 
 # From Python 3.14 on, each worker of a loader would import these anew.
 multiprocessing.set_forkserver_preload(["lightning.pytorch"])

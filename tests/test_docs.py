@@ -51,7 +51,7 @@ def test_examples_run_and_links_lead_somewhere(page, monkeypatch):
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     runners = {"python": lambda code: exec(code, namespace), "yaml": run_yaml, "sh": run_shell}
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
-        if "torchmetrics.detection" not in code:  # test_recipes.py runs it, given torchvision.
+        if (page.name, language) != ("recipes.md", "python"):  # test_recipes.py runs those.
             runners[language](code)
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         linked = page.parent / target if target else page

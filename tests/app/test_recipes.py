@@ -3,7 +3,9 @@
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
+import mlflow
 import numpy as np
 import pytest
 import sklearn.metrics as sk
@@ -18,7 +20,7 @@ from torchmetrics.functional.text import bleu_score, word_error_rate
 
 from tests import commands
 from tests.callbacks.toys import loader, rows, trainer, truth
-from tests.loggers.support import curve, runs_in
+from tests.loggers.support import accumulator, curve, runs_in
 
 X, Y = rows(45)
 
@@ -28,9 +30,53 @@ def seeded():
     torch.manual_seed(0)
 
 
+PAGE = (commands.ROOT / "docs/recipes.md").read_text("utf-8")
+SECTIONS = dict(re.findall(r"^##? (.*)\n((?s:.*?))(?=^## |\Z)", PAGE, re.MULTILINE))
+PROGRAMS = [title for title, text in SECTIONS.items() if "\nfit(" in text or " fit(" in text][1:]
+
+
 def recipe(title):
-    text = (commands.ROOT / "docs/recipes.md").read_text("utf-8")
-    return re.search(rf"^## {title}\n.*?^```\w+\n(.*?)^```", text, re.DOTALL | re.MULTILINE)[1]
+    return re.search(r"^```\w+\n(.*?)^```", SECTIONS[title], re.DOTALL | re.MULTILINE)[1]
+
+
+def defined_by(*titles):
+    """What some recipes define, without the training."""
+    exec(recipe("Recipes"), found := {})
+    for title in titles:
+        exec(recipe(title), found := found | {"fit": lambda *_: mock.MagicMock()})
+    return found
+
+
+@pytest.fixture
+def without_autolog(monkeypatch):
+    """It patches libraries, and hooks into their import."""
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    yield
+    mlflow.autolog(disable=True)
+
+
+@pytest.mark.parametrize("title", PROGRAMS)
+def test_a_recipe_runs_and_logs_the_keys_that_it_names(title, request):
+    if "torchvision" in recipe(title):
+        pytest.importorskip("torchvision")
+    if "autolog" in title:
+        request.getfixturevalue("without_autolog")
+    earlier = defined_by("Classification") if "Classifier(nn" in recipe(title) else {}
+    exec(recipe("Recipes"), found := {"Classifier": earlier.get("Classifier")})
+    exec(recipe(title), found)
+    if title == "Seeds and folds":
+        exec(recipe("Comparing two runs"), found)
+        assert found["f1"].low <= found["f1"].difference <= found["f1"].high
+    if "MLflowLogger" in found:
+        client = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db")
+        runs = client.search_runs([each.experiment_id for each in client.search_experiments()])
+        assert len(runs) == (1 if "autolog" in title else 3)
+        logged = {key for run in runs for key in run.data.metrics}
+    else:
+        logged = set(accumulator("logs/lightning_logs/version_0").PluginTagToContent("scalars"))
+    named = set(re.findall(r"`((?:train|val|test|best|health)/[\w/]+)`", SECTIONS[title]))
+    assert named
+    assert named <= logged
 
 
 class Model(LightningModule):
@@ -40,9 +86,12 @@ class Model(LightningModule):
 
 def fit(title, model, train, val=None, *others, **options):
     """Train with the recipe's steps and callbacks."""
-    exec(recipe(title), found := {})
-    for name in {"training_step", "validation_step"} & found.keys():
-        setattr(type(model), name, found[name])
+    found = defined_by(title)
+    *_, cls = (each for each in found.values() if isinstance(each, type))
+    for name in (
+        {"training_step", "validation_step"} & vars(cls).keys() if title != "chemprop" else ()
+    ):
+        setattr(type(model), name, vars(cls)[name])
     (run := trainer(*found["callbacks"], *others, **options)).fit(model, train, val)
     return run
 
@@ -82,10 +131,10 @@ def test_a_gan_with_two_optimisers():
         def __init__(self):
             super().__init__()
             self.automatic_optimization, self.seen = False, ([], [])
-            self.parts = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 3)])
+            self.net = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 3)])
 
         def configure_optimizers(self):
-            return [torch.optim.Adam(part.parameters()) for part in self.parts]
+            return [torch.optim.Adam(part.parameters()) for part in self.net]
 
         def learn(self, at, margins):
             loss, optimizer = functional.softplus(-margins).mean(), self.optimizers()[at]
@@ -95,12 +144,8 @@ def test_a_gan_with_two_optimisers():
             self.seen[at].append((loss.item(), len(margins)))
             return loss
 
-        def train_discriminator(self, batch):
-            critic, maker = self.parts
-            return self.learn(0, critic(batch[0]) - critic(maker(torch.randn_like(batch[0]))))
-
-        def train_generator(self, batch):
-            return self.learn(1, self.parts[0](self.parts[1](torch.randn_like(batch[0]))))
+        def judge_fakes(self, batch):
+            return self.net[0](self.net[1](torch.randn_like(batch[0])))
 
     run = fit("A GAN", model := Gan(), loader([X]), log_every_n_steps=2)
     assert run.logger.values("train/d_loss") == [mean_of(model.seen[0])]
