@@ -37,7 +37,7 @@ from lightmeter.metrics.categorical import (
     ConfusionMatrix,
     TopKAccuracy,
 )
-from lightmeter.metrics.kinds import Kind, Metrics, stack_of
+from lightmeter.metrics.kinds import stack_of
 from lightmeter.metrics.metric import Direction, Metric
 from lightmeter.metrics.probabilistic import (
     BinaryBrierScore,
@@ -138,12 +138,10 @@ __all__ = [
     "ElementwiseMetric",
     "ExplainedVariance",
     "HitRate",
-    "Kind",
     "MeanReciprocalRank",
     "Metric",
     "MetricRegistry",
     "MetricStack",
-    "Metrics",
     "MultiHeadMetric",
     "PearsonCorrCoef",
     "Perplexity",

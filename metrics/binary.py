@@ -22,10 +22,29 @@ from lightmeter.metrics.statistics.counts import thresholds
 
 @options
 class BinaryMetric(CellMetric):
-    """The base for binary metrics. Inputs are probabilities unless `from_logits` is set.
+    """The base for binary metrics. A subclass gives a `statistic` and a `formula`.
 
-    A target may have a score for each of its two classes, except with `tasks` or `multilabel`.
-    With `soft_targets`, it may lie between 0 and 1.
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1. Without `tasks` or
+        `multilabel`, inputs may instead hold a score for each of the two classes, on the last axis
+        or the second.
+
+    Args:
+        from_logits: Whether inputs are logits. It is never guessed: a probability outside [0, 1] is
+            an error.
+        mask_target: A target value that means missing, a list of them, or None. A NaN target is
+            always missing.
+        soft_targets: Whether targets may lie between 0 and 1. Cross-entropy and the Brier score use
+            them as they are, and other metrics cut them at 0.5.
+        multilabel: Whether each target is a label of its own, so that two scores for one target are
+            refused.
+        tasks: A count or names for the columns on the targets' last axis. Each column is then
+            scored alone, and the defined scores are averaged. With None or "pooled", all targets
+            are scored together.
+        task_weights: A weight for each column. With `tasks` it weights the average of their scores,
+            and otherwise it multiplies the weights of the column's targets.
+        per_sample: Whether to score each row, such as an image, alone. The defined scores are then
+            averaged by `sample_weight`.
     """
 
     mask_target: int | Sequence[int] | None = -1
@@ -118,8 +137,23 @@ class SoftMetric(BinaryMetric):
 
 
 @register()
+@options
 class ConfusionCounts(DecisionMetric):
-    """The counts `tp`, `fp`, `fn` and `tn`."""
+    """The numbers of true and false positives and negatives, as `tp`, `fp`, `fn` and `tn`.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to count each column too.
+        task_weights: A weight for each column, which has no effect with `tasks`.
+        per_sample: It has no effect, since counts are totals.
+    """
 
     direction = None  # type: ignore[assignment]
     is_count: ClassVar[bool] = True
@@ -129,16 +163,46 @@ class ConfusionCounts(DecisionMetric):
 
 
 @register("accuracy")
+@options
 class BinaryAccuracy(DecisionMetric):
-    """The share of right decisions."""
+    """The share of decisions that are right.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return ratio(counts.tp + counts.tn, sum(counts))
 
 
 @register()
+@options
 class BinaryBalancedAccuracy(DecisionMetric):
-    """The mean of recall and specificity, or the one of them whose class is present."""
+    """The mean of recall and specificity, or the one of them whose class is present.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, counts: Counts) -> Array:
         positives, negatives = counts.tp + counts.fn, counts.tn + counts.fp
@@ -149,7 +213,23 @@ class BinaryBalancedAccuracy(DecisionMetric):
 @register()
 @options
 class BinaryPrecision(DecisionMetric, Finding, Smoothed):
-    """tp / (tp + fp)."""
+    """The share of predicted positives that are right: tp / (tp + fp).
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.precision(counts, self.eps)
@@ -158,7 +238,23 @@ class BinaryPrecision(DecisionMetric, Finding, Smoothed):
 @register()
 @options
 class BinaryRecall(DecisionMetric, Finding, Smoothed):
-    """tp / (tp + fn)."""
+    """The share of positives that are found: tp / (tp + fn).
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     is_unbeatable = True
 
@@ -169,7 +265,23 @@ class BinaryRecall(DecisionMetric, Finding, Smoothed):
 @register("f1")
 @options
 class BinaryF1(DecisionMetric, Finding, Smoothed):
-    """The harmonic mean of precision and recall."""
+    """The harmonic mean of precision and recall.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.f_beta(counts, 1, self.eps)
@@ -178,7 +290,23 @@ class BinaryF1(DecisionMetric, Finding, Smoothed):
 @register()
 @options
 class BinaryDice(BinaryF1):
-    """The F1 of each image or volume, averaged over those that have or predict a positive."""
+    """The F1 of each image or volume, averaged over those that have or predict a positive.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     per_sample: bool = field(default=True, repr=False)
 
@@ -186,15 +314,47 @@ class BinaryDice(BinaryF1):
 @register()
 @options
 class BinaryFBeta(DecisionMetric, Finding, Smoothed, Beta):
-    """The harmonic mean of precision and recall, with recall weighted by `beta` squared."""
+    """The harmonic mean of precision and recall, with recall weighted by `beta` squared.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        beta: How many times as much recall counts as precision.
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.f_beta(counts, self.beta, self.eps)
 
 
 @register()
+@options
 class BinarySpecificity(DecisionMetric):
-    """tn / (tn + fp)."""
+    """The share of negatives that are predicted negative: tn / (tn + fp).
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     is_unbeatable = True
 
@@ -203,24 +363,69 @@ class BinarySpecificity(DecisionMetric):
 
 
 @register("binary_npv")
+@options
 class BinaryNegativePredictiveValue(DecisionMetric):
-    """tn / (tn + fn)."""
+    """The share of predicted negatives that are right: tn / (tn + fn).
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.negative_predictive_value(counts)
 
 
 @register("binary_iou")
+@options
 class BinaryJaccard(DecisionMetric, Finding):
-    """Intersection over union: tp / (tp + fp + fn)."""
+    """The intersection over union of predicted and true positives: tp / (tp + fp + fn).
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.jaccard(counts)
 
 
 @register()
+@options
 class BinaryCohenKappa(DecisionMetric):
-    """Agreement beyond chance, as a share of the most that is possible."""
+    """The agreement of decisions and targets beyond chance, as a share of the most possible.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, counts: Counts) -> Array:
         tp, fp, fn, tn = counts
@@ -228,8 +433,23 @@ class BinaryCohenKappa(DecisionMetric):
 
 
 @register()
+@options
 class BinaryMCC(DecisionMetric):
-    """Matthews' correlation between decisions and targets."""
+    """Matthews' correlation between decisions and targets, from -1 to 1.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        threshold: A probability above this is a positive decision. With `tasks`, one or one each.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "binary-mcc"
 
@@ -240,7 +460,22 @@ class BinaryMCC(DecisionMetric):
 @register()
 @options
 class SoftBinaryPrecision(SoftMetric, Finding, Smoothed):
-    """Precision from summed probabilities."""
+    """Precision with a gradient: the share of all predicted probability that is on positives.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return outcomes.precision(counts, self.eps)
@@ -249,7 +484,22 @@ class SoftBinaryPrecision(SoftMetric, Finding, Smoothed):
 @register()
 @options
 class SoftBinaryRecall(SoftMetric, Finding, Smoothed):
-    """Recall from summed probabilities."""
+    """Recall with a gradient: the mean probability that is given to positives.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     is_unbeatable = True
 
@@ -258,8 +508,22 @@ class SoftBinaryRecall(SoftMetric, Finding, Smoothed):
 
 
 @register()
+@options
 class SoftBinaryMCC(SoftMetric):
-    """Matthews' correlation from summed probabilities."""
+    """Matthews' correlation with a gradient: it sums probabilities instead of decisions.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, counts: Counts) -> Array:
         return _matthews(counts)

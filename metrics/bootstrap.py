@@ -19,7 +19,7 @@ from lightmeter.metrics.kernels.hashing import ODD, mixed
 from lightmeter.metrics.maths import HostArray, count_rows
 from lightmeter.metrics.ranks import Ranks
 from lightmeter.metrics.snapshot import Member, Name, Snapshot
-from lightmeter.metrics.stacks import as_measure
+from lightmeter.metrics.stacks import MetricLike, as_measure
 from lightmeter.metrics.statistics import Fingerprint
 
 BUCKETS = 256
@@ -45,20 +45,31 @@ class Replicates(NamedTuple):
 
 
 class Bootstrap:
-    """Percentile intervals for the built-in metrics in `fn`. It takes batches as `Running` does.
+    """Confidence intervals for built-in metrics, by a percentile bootstrap over rows.
 
-    >>> import torch
-    >>> from lightmeter.metrics import BinaryAccuracy
-    >>> bootstrap = Bootstrap(BinaryAccuracy())
-    >>> bootstrap.update(torch.arange(1000) < 900, torch.ones(1000))
-    >>> [round(end, 2) for end in bootstrap.intervals()[()]]
-    [0.88, 0.92]
+    Shapes:
+        Each batch has the inputs and targets that `fn` takes, as for `Running`. Rows, on the first
+        axis, are resampled whole.
+
+    Args:
+        fn: A metric, its name, a `MetricStack` or a `MultiHeadMetric`. Counts, plain functions and
+            torchmetrics objects in it get no interval.
+        seed: It decides the resampling. The same seed and rows give the same intervals.
+        rank: This process's rank in a distributed run, so that its rows get ids of their own.
+
+    Example:
+        >>> import torch
+        >>> from lightmeter.metrics import BinaryAccuracy
+        >>> bootstrap = Bootstrap(BinaryAccuracy())
+        >>> bootstrap.update(torch.arange(1000) < 900, torch.ones(1000))
+        >>> [round(end, 2) for end in bootstrap.intervals()[()]]
+        [0.88, 0.92]
     """
 
-    def __init__(self, fn: Any, seed: int = 0, rank: int = 0) -> None:
+    def __init__(self, fn: MetricLike | list[Member], seed: int = 0, rank: int = 0) -> None:
         """`fn` may also be a list of members."""
         are_members = isinstance(fn, list) and all(isinstance(each, Member) for each in fn)
-        members = fn if are_members else as_measure(fn).members()
+        members: Any = fn if are_members else as_measure(fn).members()
         members = [each for each in members if each.metric.has_lanes and not each.metric.is_count]
         extra = [(each.head, _fingerprint(each)) for each in members]
         self.snapshot = Snapshot.empty(members, BUCKETS, extra)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -37,7 +37,27 @@ MAX_CONFUSION_CLASSES = 8192
 
 @options
 class CategoricalMetric(CellMetric):
-    """The base for metrics of a score per class, or of predicted labels with `num_classes`."""
+    """The base for multiclass metrics. A subclass gives a `formula`, and may give a `statistic`.
+
+    Shapes:
+        Inputs are a score per class (N, ..., C), or integer predicted labels (N, ...). Targets are
+        class indices (N, ...), or one-hot or soft rows in the shape of the scores.
+
+    Args:
+        class_dim: The axis of the inputs that holds the classes. Use 1 for segmentation maps of
+            shape (N, C, H, W).
+        num_classes: The number of classes. Predicted labels need it. Scores show it themselves, and
+            must match it if it is given.
+        mask_target: A target value that means missing, a list of them, or None. A NaN target is
+            always missing.
+        tasks: A count or names for the columns on the targets' last axis. Each column is then
+            scored alone, and the defined scores are averaged. With None or "pooled", all targets
+            are scored together.
+        task_weights: A weight for each column. With `tasks` it weights the average of their scores,
+            and otherwise it multiplies the weights of the column's targets.
+        per_sample: Whether to score each row, such as an image, alone. The defined scores are then
+            averaged by `sample_weight`.
+    """
 
     mask_target: int | Sequence[int] | None = -1
     class_dim: int = field(default=-1, repr=False)
@@ -131,7 +151,7 @@ class ClassAverage(ClassMean):
     `average` is "macro" (evenly), "weighted" (by support) or "micro" (the counts pooled).
     """
 
-    average: str = field(default="macro", repr=False)
+    average: Literal["macro", "micro", "weighted"] = field(default="macro", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -155,8 +175,21 @@ class ClassAverage(ClassMean):
 
 
 @register()
+@options
 class CategoricalAccuracy(CategoricalMetric):
-    """The share of targets whose class scores highest."""
+    """The share of targets whose class scores highest.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     tolerated_fault = "large_labels"  # as hearth documents
 
@@ -167,7 +200,20 @@ class CategoricalAccuracy(CategoricalMetric):
 @register()
 @options
 class TopKAccuracy(CategoricalMetric):
-    """The share of targets among the `k` highest scores. The first of equals ranks higher."""
+    """The share of targets among the `k` highest scores. The first of equals ranks higher.
+
+    Shapes:
+        Inputs (N, ..., C) are class scores, and targets (N, ...) are class indices.
+
+    Args:
+        k: How many of the highest scores count.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     k: int = field(default=5, repr=False, kw_only=False)
 
@@ -183,8 +229,22 @@ class TopKAccuracy(CategoricalMetric):
 
 
 @register()
+@options
 class CategoricalBalancedAccuracy(ClassMean):
-    """The mean recall of the classes that are present."""
+    """The mean recall of the classes that are present.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, totals: ClassTotals) -> Array:
         present = self.included(totals.labelled > 0)
@@ -194,7 +254,23 @@ class CategoricalBalancedAccuracy(ClassMean):
 @register()
 @options
 class CategoricalPrecision(ClassAverage, Smoothed):
-    """tp / (tp + fp), averaged over classes."""
+    """The share of a class's predictions that are right, averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.precision(counts, self.eps)
@@ -203,7 +279,23 @@ class CategoricalPrecision(ClassAverage, Smoothed):
 @register()
 @options
 class CategoricalRecall(ClassAverage, Smoothed):
-    """tp / (tp + fn), averaged over classes."""
+    """The share of a class's targets that are found, averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.recall(counts, self.eps)
@@ -212,7 +304,23 @@ class CategoricalRecall(ClassAverage, Smoothed):
 @register()
 @options
 class CategoricalF1(ClassAverage, Smoothed):
-    """The harmonic mean of precision and recall, averaged over classes."""
+    """The harmonic mean of precision and recall, averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.f_beta(counts, 1, self.eps)
@@ -223,7 +331,21 @@ class CategoricalF1(ClassAverage, Smoothed):
 class CategoricalDice(CategoricalF1):
     """F1, averaged over the classes of each image or volume, and then over those.
 
-    For inputs of (rows, classes, height, width), set `class_dim=1`.
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+        For scores of (N, C, H, W), set `class_dim=1`.
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
     """
 
     per_sample: bool = field(default=True, repr=False)
@@ -232,15 +354,47 @@ class CategoricalDice(CategoricalF1):
 @register()
 @options
 class CategoricalFBeta(ClassAverage, Smoothed, Beta):
-    """F-beta, averaged over classes."""
+    """The weighted harmonic mean of precision and recall, averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        beta: How many times as much recall counts as precision.
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+        eps: Added to both sides of the ratio, unless its denominator is 0.
+        dim: The axis of the rows, which must be 0.
+    """
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.f_beta(counts, self.beta, self.eps)
 
 
 @register()
+@options
 class CategoricalSpecificity(ClassAverage):
-    """tn / (tn + fp), averaged over classes."""
+    """Each class's true negative rate, tn / (tn + fp), averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     @property
     def is_unbeatable(self) -> bool:  # type: ignore[override]
@@ -251,32 +405,89 @@ class CategoricalSpecificity(ClassAverage):
 
 
 @register("categorical_npv")
+@options
 class CategoricalNegativePredictiveValue(ClassAverage):
-    """tn / (tn + fn), averaged over classes."""
+    """Each class's share of right rejections, tn / (tn + fn), averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.negative_predictive_value(counts)
 
 
 @register("categorical_iou")
+@options
 class CategoricalJaccard(ClassAverage):
-    """Intersection over union, averaged over classes. For segmentation maps, set `class_dim=1`."""
+    """The intersection over union of predictions and targets, averaged over classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+        For scores of (N, C, H, W), set `class_dim=1`.
+
+    Args:
+        average: Over classes: "macro" (evenly), "weighted" (by support) or "micro" (pooled).
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def of_counts(self, counts: Outcomes) -> Array:
         return outcomes.jaccard(counts)
 
 
 @register()
+@options
 class CategoricalCohenKappa(CategoricalMetric):
-    """Agreement beyond chance, as a share of the most that is possible."""
+    """The agreement of predictions and targets beyond chance, as a share of the most possible.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, totals: ClassTotals) -> Array:
         return ratio(_beyond_chance(totals), _disagreement(totals.labelled, totals.predicted))
 
 
 @register()
+@options
 class CategoricalMCC(CategoricalMetric):
-    """Matthews' correlation between predicted and true classes."""
+    """Matthews' correlation between predicted and true classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "multiclass-mcc"
 
@@ -286,8 +497,21 @@ class CategoricalMCC(CategoricalMetric):
 
 
 @register()
+@options
 class ConfusionMatrix(CategoricalMetric):
-    """Counts with a row per true class and a column per predicted class."""
+    """Counts with a row per true class and a column per predicted class, for up to 8192 classes.
+
+    Shapes:
+        Inputs are class scores (N, ..., C) or integer labels (N, ...), and targets are (N, ...).
+
+    Args:
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, which only predicted labels need.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to count each column too.
+        task_weights: A weight for each column, which has no effect with `tasks`.
+        per_sample: It has no effect, since counts are totals.
+    """
 
     direction = None  # type: ignore[assignment]
     is_count = True

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -30,7 +30,8 @@ Class = TypeVar("Class", bound=type)
 def options(cls: Class) -> Class:
     """Make a class's annotated attributes its options, which are given by name and set once.
 
-    `repr` shows them all; those with `repr=False` only if they are not at their default.
+    `repr` shows them all; those with `repr=False` only if they are not at their default. A metric
+    that adds no option has this decorator too, or Jedi would show none of its inherited ones.
     """
     # It is a dataclass only while it is built: Hydra takes one in a list or dict for a schema.
     family: list[Any] = [cls, *(base for base in cls.__mro__[1:] if "option_fields" in vars(base))]
@@ -43,14 +44,46 @@ def options(cls: Class) -> Class:
     return cls
 
 
+class _OptionsSignature:
+    """Gives `inspect.signature` a class's options, which its `__new__` would hide."""
+
+    def __get__(self, instance: object, owner: Any) -> inspect.Signature:
+        if instance is not None:
+            raise AttributeError("__signature__")  # A metric's own signature is that of a call.
+        _, *own = inspect.signature(owner.__init__).parameters.values()
+        if own and own[-1].kind is Parameter.VAR_KEYWORD:
+            named = {each.name for each in own}
+            passed_on = [name for name in naming.option_names(owner) or () if name not in named]
+            known = owner.option_fields | {
+                f.name: f for f in getattr(owner, "passed_on_fields", ())
+            }
+            if passed_on and all(name in known for name in passed_on):
+                own[-1:] = (
+                    Parameter(
+                        name,
+                        Parameter.KEYWORD_ONLY,
+                        default=known[name].default,
+                        annotation=known[name].type,
+                    )
+                    for name in passed_on
+                )
+        return inspect.Signature(own)
+
+
 @options
 class CellMetric(Metric):
-    """A metric whose `formula` gives a value per lane: per task, within each group.
+    """A metric of cells, which are single targets with their predictions.
 
-    Without `tasks` all cells are pooled, and `task_weights` multiply their weights. With a count
-    or names, each column of the targets is scored, and the defined scores are averaged by
-    `task_weights`. With `per_sample`, each row is scored alone, and the defined scores are averaged
-    by `sample_weight`.
+    Its `formula` gives a value per lane: per task, within each group.
+
+    Args:
+        tasks: A count or names for the columns on the targets' last axis. Each column is then
+            scored alone, and the defined scores are averaged. With None or "pooled", all targets
+            are scored together.
+        task_weights: A weight for each column. With `tasks` it weights the average of their scores,
+            and otherwise it multiplies the weights of the column's targets.
+        per_sample: Whether to score each row, such as an image, alone. The defined scores are then
+            averaged by `sample_weight`.
     """
 
     tasks: int | str | Sequence[str] | None = field(default=None, repr=False)
@@ -63,19 +96,22 @@ class CellMetric(Metric):
     uses_soft_targets: ClassVar[bool] = False  # as they are, and not by their largest class
     is_unbeatable: ClassVar[bool] = False  # whether some constant is perfect at it on any data
 
-    def __new__(cls, *args: Any, **options: Any) -> Self:
-        if args:
-            kinds = [each.kind for each in inspect.signature(cls.__init__).parameters.values()]
-            taken = kinds.count(Parameter.POSITIONAL_OR_KEYWORD) - 1
-            if len(args) > taken and Parameter.VAR_POSITIONAL not in kinds:
-                hint = " It reads the number of classes off the scores." * (
-                    cls.kind == "multiclass"
-                )
-                raise TypeError(
-                    f"{cls.__name__} cannot tell what {args[taken]!r} is for. Give its options by "
-                    f"name: {', '.join(naming.option_names(cls) or ['name=value'])}.{hint}"
-                )
-        return super().__new__(cls, *args, **options)
+    if not TYPE_CHECKING:  # Editors would show these parameters in place of the options.
+        __signature__ = _OptionsSignature()
+
+        def __new__(cls, *args: Any, **options: Any) -> Self:
+            if args:
+                kinds = [each.kind for each in inspect.signature(cls.__init__).parameters.values()]
+                taken = kinds.count(Parameter.POSITIONAL_OR_KEYWORD) - 1
+                if len(args) > taken and Parameter.VAR_POSITIONAL not in kinds:
+                    hint = " It reads the number of classes off the scores." * (
+                        cls.kind == "multiclass"
+                    )
+                    raise TypeError(
+                        f"{cls.__name__} cannot tell what {args[taken]!r} is for. Give its options "
+                        f"by name: {', '.join(naming.option_names(cls) or ['name=value'])}.{hint}"
+                    )
+            return super().__new__(cls, *args, **options)
 
     def __post_init__(self) -> None:
         self._set_flag("per_sample")

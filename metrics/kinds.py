@@ -52,14 +52,19 @@ def stack_of(
     kind: Kind | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> MetricStack:
-    """A stack from a list of members or a mapping of them by key, or else the kind's defaults.
+    """A `MetricStack` from names and options, as a config holds them.
 
-    With a `kind`, "f1" is that kind's F1. Each metric chosen by name gets those `options` that it
-    has, and `{name: {option: value}}` gives it its own. "recall@20" has k=20, and is called
-    "recall_at_20".
+    Args:
+        metrics: A list of names or metrics, or a mapping of them by key. `{name: {option: value}}`
+            gives a metric its own options. "recall@20" has k=20, and is called "recall_at_20". None
+            gives the defaults of `kind`.
+        kind: The kind of problem. With it, a short name such as "f1" is that kind's F1.
+        options: Shared options. Each metric chosen by name gets those that it has.
 
-    >>> stack_of(["f1", {"top_k_accuracy": {"k": 3}}], "multiclass", {"mask_target": -100}).keys()
-    ['f1', 'top_k_accuracy']
+    Example:
+        >>> chosen = ["f1", {"top_k_accuracy": {"k": 3}}]
+        >>> stack_of(chosen, "multiclass", {"mask_target": -100}).keys()
+        ['f1', 'top_k_accuracy']
     """
     kind = kind and cast(Kind, naming.one_of("kind", kind, KINDS))
     prefix, defaults = KINDS[kind] if kind else ("", None)

@@ -47,7 +47,17 @@ class Measure:
         gt_mask: Any = None,
         **extras: Any,
     ) -> Any:
-        """The value for this batch alone."""
+        """The value for this batch alone.
+
+        Args:
+            inputs: The model's predictions, in the shape that the metric's class describes.
+            targets: The true values. Those that are NaN are left out.
+            mask: False where a row or a single target is to be left out.
+            sample_weight: A weight for each row or target: 2 repeats it, and 0 drops it.
+            lt_mask: For the bounded errors, true where a target is only an upper bound.
+            gt_mask: For the bounded errors, true where a target is only a lower bound.
+            **extras: Further keywords for the metrics that take them, such as costs.
+        """
         extras = self._empty.plan.given(mask, sample_weight, lt_mask, gt_mask, extras)
         return call(self._empty, inputs, targets, extras, self.tolerated_fault)[0]
 
@@ -72,11 +82,15 @@ def call(
 
 
 class Metric(Measure, naming.Spellchecked):
-    """The base of all metrics.
+    """The base of all metrics. Call one for a batch's value, or accumulate it with `Running`.
 
     A subclass with only `forward` is treated as a plain function: its running value is the mean of
-    its batch values, weighted by rows. For an exact metric, subclass `ElementwiseMetric`, or give
-    a `BinaryMetric`, `CategoricalMetric` or `RegressionMetric` a `statistic` and a `formula`.
+    its batch values, weighted by rows. For an exact metric, subclass `ElementwiseMetric`, or give a
+    `BinaryMetric`, `CategoricalMetric` or `RegressionMetric` a `statistic` and a `formula`.
+
+    Shapes:
+        Inputs and targets have a row for each sample on their first axis, (N, ...). The rest is up
+        to the subclass.
     """
 
     alias: str  # the name it is logged under; by default the class's, in snake case

@@ -57,8 +57,22 @@ class CalibrationError(CellMetric):
 
 
 @register()
+@options
 class BinaryCrossEntropy(BinaryMetric):
-    """The mean of -ln(the probability given to the target)."""
+    """The log loss: the mean of -ln(the probability given to the target).
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     direction = Direction.MINIMIZE
     differentiable = uses_soft_targets = True
@@ -68,8 +82,22 @@ class BinaryCrossEntropy(BinaryMetric):
 
 
 @register()
+@options
 class BinaryBrierScore(BinaryMetric):
-    """The mean squared gap between probability and target."""
+    """The mean squared gap between probability and target.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     direction = Direction.MINIMIZE
     differentiable = uses_soft_targets = True
@@ -81,7 +109,24 @@ class BinaryBrierScore(BinaryMetric):
 @register("binary_ece")
 @options
 class BinaryCalibrationError(CalibrationError, BinaryMetric):
-    """Expected calibration error of the probability of a positive."""
+    """The expected calibration error of the probability of a positive.
+
+    It is the gap between a bin's mean probability and its share of positives, averaged over the
+    bins by their weight.
+
+    Shapes:
+        Inputs (N, ...) are probabilities, and targets (N, ...) are 0 or 1.
+
+    Args:
+        bins: The number of equal-width bins of probability.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def statistic(self) -> Statistic:
         options = self.reader, _binary_forecast, self.from_logits, self.bins
@@ -89,8 +134,23 @@ class BinaryCalibrationError(CalibrationError, BinaryMetric):
 
 
 @register()
+@options
 class CategoricalCrossEntropy(ClassProbabilityMetric):
-    """The mean, per target or token, of -ln(the probability given to it)."""
+    """The mean, per target or token, of -ln(the probability given to it).
+
+    Shapes:
+        Inputs (N, ..., C) are probabilities. Targets are class indices (N, ...), or one-hot or soft
+        rows (N, ..., C).
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     direction = Direction.MINIMIZE
     differentiable = uses_soft_targets = True
@@ -106,16 +166,46 @@ class CategoricalCrossEntropy(ClassProbabilityMetric):
 
 
 @register()
+@options
 class Perplexity(CategoricalCrossEntropy):
-    """e to the cross-entropy per token."""
+    """The exponential of the mean cross-entropy per token.
+
+    Shapes:
+        Inputs (N, ..., C) are probabilities. Targets are class indices (N, ...), or one-hot or soft
+        rows (N, ..., C).
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, cross_entropy: Array) -> Array:
         return library(cross_entropy).exp(cross_entropy)
 
 
 @register()
+@options
 class CategoricalBrierScore(ClassProbabilityMetric):
-    """The mean squared distance between the probabilities and the one-hot target."""
+    """The mean squared distance between the probabilities and the one-hot or soft target.
+
+    Shapes:
+        Inputs (N, ..., C) are probabilities. Targets are class indices (N, ...), or one-hot or soft
+        rows (N, ..., C).
+
+    Args:
+        from_logits: Whether inputs are logits instead of probabilities.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     direction = Direction.MINIMIZE
     differentiable = uses_soft_targets = True
@@ -127,7 +217,25 @@ class CategoricalBrierScore(ClassProbabilityMetric):
 @register("categorical_ece")
 @options
 class CategoricalCalibrationError(CalibrationError, ClassProbabilityMetric):
-    """Expected calibration error of the highest probability."""
+    """The expected calibration error of the highest probability.
+
+    It is the gap between a bin's mean confidence and its accuracy, averaged over the bins by their
+    weight.
+
+    Shapes:
+        Inputs (N, ..., C) are probabilities. Targets are class indices (N, ...), or one-hot or soft
+        rows (N, ..., C).
+
+    Args:
+        bins: The number of equal-width bins of probability.
+        from_logits: Whether inputs are logits instead of probabilities.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def statistic(self) -> Statistic:
         options = self.reader, _forecast, self.from_logits, self.bins

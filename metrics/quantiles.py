@@ -70,10 +70,17 @@ class PinballSums(Statistic):
 @register("pinball", "quantile_loss")
 @options
 class PinballLoss(RegressionMetric):
-    """The mean over `quantiles` of q * (target - prediction), or (q - 1) times it if negative.
+    """The quantile loss: the mean of q * (target - prediction), or (q - 1) times it if negative.
 
-    Inputs have the targets' shape, and then an axis with a prediction for each quantile. With
-    targets of (rows, horizons), `tasks` gives a value for each horizon.
+    Shapes:
+        Targets are (N, ...), and inputs are (N, ..., Q) with a prediction for each quantile. For
+        one quantile, inputs may have the targets' shape.
+
+    Args:
+        quantiles: The distinct quantiles that are predicted, from 0 to 1, in the inputs' order.
+        tasks: A count or names for the targets' last axis, such as horizons, to score each.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
     """
 
     quantiles: float | Sequence[float] = field(default=0.5, kw_only=False)

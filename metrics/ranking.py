@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import field
+from typing import Literal
 
 from lightmeter import naming
 from lightmeter.metrics.binary import BinaryMetric
@@ -72,7 +73,9 @@ class RocArea(Area):
 class PrecisionRecallArea(Area):
     """Average precision, or with `method="trapezoid"` trapezoids that start at precision 1."""
 
-    method: str = field(default="average_precision", repr=False)
+    method: Literal["average_precision", "trapezoid"] = field(
+        default="average_precision", repr=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -120,7 +123,7 @@ class ClassArea(Area, ClassProbabilityMetric, ClassMean):
     `average` is "macro" or "weighted". `from_logits` applies softmax before ranking.
     """
 
-    average: str = field(default="macro", repr=False)
+    average: Literal["macro", "weighted"] = field(default="macro", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -148,8 +151,25 @@ class ClassArea(Area, ClassProbabilityMetric, ClassMean):
 
 
 @register("binary_roc")
+@options
 class BinaryAUROC(BinaryArea, RocArea):
-    """The area under the ROC curve."""
+    """The area under the ROC curve: the chance that a positive outscores a negative.
+
+    Ties count half. It is NaN unless both classes are present.
+
+    Shapes:
+        Inputs (N, ...) are any real scores, and targets (N, ...) are 0 or 1.
+
+    Args:
+        bins: Round probabilities into this many equal steps, instead of keeping every score.
+        from_logits: Whether inputs are logits, which matters with `bins` or two scores per target.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "roc"
 
@@ -157,14 +177,46 @@ class BinaryAUROC(BinaryArea, RocArea):
 @register("binary_prc")
 @options
 class BinaryAUPRC(BinaryArea, PrecisionRecallArea):
-    """The area under the precision-recall curve."""
+    """The area under the precision-recall curve. It is NaN without positives.
+
+    Shapes:
+        Inputs (N, ...) are any real scores, and targets (N, ...) are 0 or 1.
+
+    Args:
+        method: "average_precision", or "trapezoid" for trapezoids that start at precision 1.
+        bins: Round probabilities into this many equal steps, instead of keeping every score.
+        from_logits: Whether inputs are logits, which matters with `bins` or two scores per target.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "prc"
 
 
 @register("categorical_roc")
+@options
 class CategoricalAUROC(ClassArea, RocArea):
-    """The mean area under each class's ROC curve."""
+    """The area under each class's ROC curve against the rest, averaged where it is defined.
+
+    Shapes:
+        Inputs (N, ..., C) are class scores, and targets (N, ...) are class indices.
+
+    Args:
+        average: Over classes: "macro" (evenly) or "weighted" (by support).
+        bins: Round probabilities into this many equal steps, instead of keeping every score.
+        from_logits: Whether to apply softmax before ranking.
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "multiclass_auroc"
 
@@ -172,4 +224,21 @@ class CategoricalAUROC(ClassArea, RocArea):
 @register("categorical_prc")
 @options
 class CategoricalAUPRC(ClassArea, PrecisionRecallArea):
-    """The mean area under each class's precision-recall curve."""
+    """The area under each class's precision-recall curve, averaged where it is defined.
+
+    Shapes:
+        Inputs (N, ..., C) are class scores, and targets (N, ...) are class indices.
+
+    Args:
+        average: Over classes: "macro" (evenly) or "weighted" (by support).
+        method: "average_precision", or "trapezoid" for trapezoids that start at precision 1.
+        bins: Round probabilities into this many equal steps, instead of keeping every score.
+        from_logits: Whether to apply softmax before ranking.
+        exclude_classes: Classes to leave out of the average, such as a background.
+        class_dim: The axis of the inputs that holds the classes.
+        num_classes: The number of classes, if it should be checked against the scores.
+        mask_target: The target values that mean missing.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -32,7 +32,20 @@ _HALVINGS = 20
 
 
 class RegressionMetric(CellMetric):
-    """The base for metrics of real numbers. A NaN target is missing."""
+    """The base for metrics of real numbers. A subclass gives a `statistic` and a `formula`.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...). A NaN target is missing.
+
+    Args:
+        tasks: A count or names for the columns on the targets' last axis. Each column is then
+            scored alone, and the defined scores are averaged. With None or "pooled", all targets
+            are scored together.
+        task_weights: A weight for each column. With `tasks` it weights the average of their scores,
+            and otherwise it multiplies the weights of the column's targets.
+        per_sample: Whether to score each row, such as an image, alone. The defined scores are then
+            averaged by `sample_weight`.
+    """
 
     direction = Direction.MINIMIZE
     differentiable = True
@@ -51,13 +64,22 @@ class _MeanOfCode(Mean):
 
 
 class ElementwiseMetric(RegressionMetric):
-    """The weighted mean of a value per cell. Subclass it and override `unreduced`.
+    """The weighted mean of a value per target. Subclass it and override `unreduced`.
 
-    >>> class CubedError(ElementwiseMetric):
-    ...     def unreduced(self, inputs, targets, **extras):
-    ...         return (inputs - targets).abs() ** 3
-    >>> CubedError()(torch.tensor([1.0, 5.0, 9.0]), torch.tensor([1.0, 3.0, float("nan")]))
-    tensor(4.)
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+
+    Example:
+        >>> class CubedError(ElementwiseMetric):
+        ...     def unreduced(self, inputs, targets, **extras):
+        ...         return (inputs - targets).abs() ** 3
+        >>> CubedError()(torch.tensor([1.0, 5.0, 9.0]), torch.tensor([1.0, 3.0, float("nan")]))
+        tensor(4.)
     """
 
     def unreduced(self, inputs: Tensor, targets: Tensor, **extras: Any) -> Tensor:
@@ -131,24 +153,54 @@ class SquaredError(ConvexError):
 
 
 @register()
+@options
 class MSE(SquaredError):
-    """The mean squared error."""
+    """The mean squared error.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def statistic(self) -> Statistic:
         return _mean(self, "squared_error", _squared_error)
 
 
 @register()
+@options
 class MAE(ConvexError):
-    """The mean absolute error."""
+    """The mean absolute error.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def statistic(self) -> Statistic:
         return _mean(self, "absolute_error", absolute_error)
 
 
 @register()
+@options
 class RMSE(MSE):
-    """The root of the mean squared error."""
+    """The root of the mean squared error.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, mean: Array) -> Array:
         return root(mean)
@@ -159,7 +211,16 @@ class RMSE(MSE):
 class PSNR(MSE):
     """The peak signal-to-noise ratio of each image, in decibels: 10 log10(data_range² / MSE).
 
-    `data_range` is the greatest possible value less the least. A perfect image scores inf.
+    The images' values are averaged, and a perfect image scores inf.
+
+    Shapes:
+        Inputs and targets have the same shape (N, ...), with an image in each row.
+
+    Args:
+        data_range: The greatest possible value less the least, such as 1 or 255. It is required.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
     """
 
     data_range: float | None = None
@@ -183,32 +244,84 @@ class PSNR(MSE):
 
 
 @register()
+@options
 class BoundedMSE(MSE):
-    """MSE with no error below a target flagged by `lt_mask`, or above one flagged by `gt_mask`."""
+    """The mean squared error, for targets of which some are only upper or lower bounds.
+
+    A prediction below a target flagged by `lt_mask`, or above one flagged by `gt_mask`, has no
+    error.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...). `lt_mask` and `gt_mask` are
+        booleans of that shape, given with each batch.
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "bounded-mse"
     bounded = True
 
 
 @register()
+@options
 class BoundedMAE(MAE):
-    """MAE with no error below a target flagged by `lt_mask`, or above one flagged by `gt_mask`."""
+    """The mean absolute error, for targets of which some are only upper or lower bounds.
+
+    A prediction below a target flagged by `lt_mask`, or above one flagged by `gt_mask`, has no
+    error.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...). `lt_mask` and `gt_mask` are
+        booleans of that shape, given with each batch.
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "bounded-mae"
     bounded = True
 
 
 @register()
+@options
 class BoundedRMSE(RMSE):
-    """The root of `BoundedMSE`."""
+    """The root mean squared error, for targets of which some are only upper or lower bounds.
+
+    A prediction below a target flagged by `lt_mask`, or above one flagged by `gt_mask`, has no
+    error.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...). `lt_mask` and `gt_mask` are
+        booleans of that shape, given with each batch.
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "bounded-rmse"
     bounded = True
 
 
 @register()
+@options
 class MAPE(ConvexError):
-    """The mean of |error| / |target|, as a fraction. A target of 0 counts as 2.2e-16."""
+    """The mean of |error| / |target|, as a fraction. A target of 0 counts as 2.2e-16.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def statistic(self) -> Statistic:
         return ErrorMean(self.reader, _relative_error, cellwise=True, key=Key("relative_error"))
@@ -232,8 +345,20 @@ class Agreement(RegressionMetric):
 
 
 @register()
+@options
 class R2Score(Agreement, SquaredError):
-    """1 - residual sum of squares / total sum of squares."""
+    """The coefficient of determination: 1 - residual sum of squares / total sum of squares.
+
+    For constant targets it is 1 if the predictions are exact, and otherwise 0.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names of columns to score and average, or "pooled". Several need it.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "r2"
 
@@ -243,8 +368,18 @@ class R2Score(Agreement, SquaredError):
 
 
 @register()
+@options
 class ExplainedVariance(Agreement, SquaredError):
-    """1 - variance of the errors / variance of the targets."""
+    """1 - variance of the errors / variance of the targets. Unlike R², it ignores a bias.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names of columns to score and average, or "pooled". Several need it.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def formula(self, moments: CoMoments) -> Array:
         return _explained(moments.ee, moments.yy)
@@ -253,9 +388,19 @@ class ExplainedVariance(Agreement, SquaredError):
 @register("pearson")
 @options
 class PearsonCorrCoef(Agreement):
-    """Pearson's r, after an optional "sigmoid" or "tanh" of the inputs."""
+    """Pearson's correlation of inputs and targets. It is NaN if either is constant.
 
-    transform_inputs: str | None = None
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        transform_inputs: "sigmoid" or "tanh", to apply to the inputs first.
+        tasks: A count or names of columns to score and average, or "pooled". Several need it.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
+
+    transform_inputs: Literal["sigmoid", "tanh"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -271,8 +416,18 @@ class PearsonCorrCoef(Agreement):
 
 
 @register("spearman")
+@options
 class SpearmanCorrCoef(Agreement):
-    """Pearson's r of the ranks; ties share their mean rank. It keeps every pair."""
+    """Pearson's correlation of the ranks. Ties share their mean rank, and every pair is kept.
+
+    Shapes:
+        Inputs and targets are real numbers of the same shape (N, ...).
+
+    Args:
+        tasks: A count or names of columns to score and average, or "pooled". Several need it.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     differentiable = False
 

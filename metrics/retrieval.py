@@ -67,8 +67,23 @@ class RetrievalMetric(CellMetric):
 
 
 @register("retrieval_ndcg")
+@options
 class NDCG(RetrievalMetric):
-    """The sum of gain / log2(place + 1), as a share of the most that any order would get."""
+    """The normalised discounted cumulative gain, averaged over queries.
+
+    It is the sum of gain / log2(place + 1), as a share of the most that any order would get.
+
+    Shapes:
+        Inputs (queries, candidates) are any real scores. Targets are gains of that shape, where
+        above 0 is relevant, or the index of each query's relevant candidate (queries,).
+
+    Args:
+        k: How many of the best candidates count. None counts all.
+        mask_target: The target values that mean padding.
+        tasks: A count or names of positions, for inputs of (N, positions, candidates).
+        task_weights: A weight for each position.
+        per_sample: Whether to average each row's positions first, and then the rows.
+    """
 
     @staticmethod
     def of_ranking(top: Ranking, k: int | None) -> Array:
@@ -77,8 +92,21 @@ class NDCG(RetrievalMetric):
 
 
 @register("retrieval_mrr")
+@options
 class MeanReciprocalRank(RetrievalMetric):
-    """1 / the place of the first relevant candidate; 0 if that is past `k`."""
+    """The mean of 1 / the place of a query's first relevant candidate, or 0 if that is past `k`.
+
+    Shapes:
+        Inputs (queries, candidates) are any real scores. Targets are gains of that shape, where
+        above 0 is relevant, or the index of each query's relevant candidate (queries,).
+
+    Args:
+        k: How many of the best candidates count. None counts all.
+        mask_target: The target values that mean padding.
+        tasks: A count or names of positions, for inputs of (N, positions, candidates).
+        task_weights: A weight for each position.
+        per_sample: Whether to average each row's positions first, and then the rows.
+    """
 
     alias = "mrr"
 
@@ -88,8 +116,21 @@ class MeanReciprocalRank(RetrievalMetric):
 
 
 @register("retrieval_recall")
+@options
 class RecallAtK(RetrievalMetric):
-    """The share of the relevant candidates that are among the first `k`."""
+    """The mean share of a query's relevant candidates that are among the first `k`.
+
+    Shapes:
+        Inputs (queries, candidates) are any real scores. Targets are gains of that shape, where
+        above 0 is relevant, or the index of each query's relevant candidate (queries,).
+
+    Args:
+        k: How many of the best candidates count. None counts all.
+        mask_target: The target values that mean padding.
+        tasks: A count or names of positions, for inputs of (N, positions, candidates).
+        task_weights: A weight for each position.
+        per_sample: Whether to average each row's positions first, and then the rows.
+    """
 
     @staticmethod
     def of_ranking(top: Ranking, k: int | None) -> Array:
@@ -97,8 +138,23 @@ class RecallAtK(RetrievalMetric):
 
 
 @register("retrieval_precision")
+@options
 class PrecisionAtK(RetrievalMetric):
-    """The relevant candidates among the first `k`, divided by `k` even if the list is shorter."""
+    """The mean share of a query's first `k` candidates that are relevant.
+
+    It divides by `k` even if the list is shorter.
+
+    Shapes:
+        Inputs (queries, candidates) are any real scores. Targets are gains of that shape, where
+        above 0 is relevant, or the index of each query's relevant candidate (queries,).
+
+    Args:
+        k: How many of the best candidates count. None counts all.
+        mask_target: The target values that mean padding.
+        tasks: A count or names of positions, for inputs of (N, positions, candidates).
+        task_weights: A weight for each position.
+        per_sample: Whether to average each row's positions first, and then the rows.
+    """
 
     @staticmethod
     def of_ranking(top: Ranking, k: int | None) -> Array:
@@ -106,8 +162,24 @@ class PrecisionAtK(RetrievalMetric):
 
 
 @register("retrieval_map", "retrieval_average_precision")
+@options
 class AveragePrecisionAtK(RetrievalMetric):
-    """The summed precisions at the relevant places, over the lesser of `k` and all relevant."""
+    """The mean average precision (MAP) of the queries.
+
+    A query's precisions at its relevant places are summed, and divided by the lesser of `k` and its
+    number of relevant candidates.
+
+    Shapes:
+        Inputs (queries, candidates) are any real scores. Targets are gains of that shape, where
+        above 0 is relevant, or the index of each query's relevant candidate (queries,).
+
+    Args:
+        k: How many of the best candidates count. None counts all.
+        mask_target: The target values that mean padding.
+        tasks: A count or names of positions, for inputs of (N, positions, candidates).
+        task_weights: A weight for each position.
+        per_sample: Whether to average each row's positions first, and then the rows.
+    """
 
     @staticmethod
     def of_ranking(top: Ranking, k: int | None) -> Array:
@@ -118,8 +190,21 @@ class AveragePrecisionAtK(RetrievalMetric):
 
 
 @register("retrieval_hit_rate")
+@options
 class HitRate(RetrievalMetric):
-    """Whether any of the first `k` candidates is relevant."""
+    """The share of queries that have a relevant candidate among the first `k`.
+
+    Shapes:
+        Inputs (queries, candidates) are any real scores. Targets are gains of that shape, where
+        above 0 is relevant, or the index of each query's relevant candidate (queries,).
+
+    Args:
+        k: How many of the best candidates count. None counts all.
+        mask_target: The target values that mean padding.
+        tasks: A count or names of positions, for inputs of (N, positions, candidates).
+        task_weights: A weight for each position.
+        per_sample: Whether to average each row's positions first, and then the rows.
+    """
 
     @staticmethod
     def of_ranking(top: Ranking, k: int | None) -> Array:

@@ -11,24 +11,35 @@ from lightmeter.metrics.metric import call
 from lightmeter.metrics.ranks import Ranks
 from lightmeter.metrics.results import Score
 from lightmeter.metrics.snapshot import Name, Snapshot
-from lightmeter.metrics.stacks import as_measure
+from lightmeter.metrics.stacks import MetricLike, as_measure
 
 
 class Running:
-    """Accumulates a metric, a stack, several heads, a plain function or a loss over batches.
+    """Accumulates a metric over batches.
 
-    `groups` names the integer ids that each batch then passes as `groups`.
+    A built-in metric gives its value over all the rows seen. A plain function or a loss gives the
+    mean of its batch values, weighted by rows.
 
-    >>> from lightmeter.metrics import BinaryF1
-    >>> running = Running(BinaryF1())
-    >>> running.update(torch.tensor([1.0, 1.0]), torch.tensor([1, 1]))
-    >>> running.update(torch.tensor([1.0, 0.0]), torch.tensor([0, 1]))
-    >>> round(running.average, 4)
-    0.6667
+    Shapes:
+        Each batch has the inputs and targets that `fn` takes. With groups, it also passes `groups`,
+        an integer id for each row (N,), where -1 is in no group.
+
+    Args:
+        fn: What to accumulate: a `MetricStack`, a `MultiHeadMetric`, a metric, a registered name, a
+            function, a loss or a torchmetrics object.
+        groups: A count or names of subsets of the data, to score each of them too.
+
+    Example:
+        >>> from lightmeter.metrics import BinaryF1
+        >>> running = Running(BinaryF1())
+        >>> running.update(torch.tensor([1.0, 1.0]), torch.tensor([1, 1]))
+        >>> running.update(torch.tensor([1.0, 0.0]), torch.tensor([0, 1]))
+        >>> round(running.average, 4)
+        0.6667
     """
 
-    def __init__(self, fn: Any, groups: int | Sequence[str] | None = None) -> None:
-        self.fn = fn
+    def __init__(self, fn: MetricLike, groups: int | Sequence[str] | None = None) -> None:
+        self.fn: Any = fn
         self._snapshot = Snapshot.empty(as_measure(fn).members(), groups)
 
     @property

@@ -58,8 +58,22 @@ class SpectralMetric(RegressionMetric):
 
 
 @register()
+@options
 class SID(SpectralMetric):
-    """Spectral information divergence: (q - y) ln(q / y) per bin."""
+    """The spectral information divergence: the mean over bins of (q - y) ln(q / y).
+
+    y is the target, and q is the prediction after it is scaled to sum to 1 in each row.
+
+    Shapes:
+        Inputs and targets are intensities of shape (spectra, bins). Each target row should sum to
+        1.
+
+    Args:
+        threshold: Predictions below this are raised to it. Without it, a negative one is an error.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     def statistic(self) -> Statistic:
         key = Key("spectral_divergence", {"threshold": self.threshold})
@@ -67,8 +81,22 @@ class SID(SpectralMetric):
 
 
 @register()
+@options
 class Wasserstein(SpectralMetric):
-    """The earth mover's distance: the gap between the two running sums, per bin."""
+    """The earth mover's distance: the mean over bins of the gap between the two running sums.
+
+    Predictions are first scaled to sum to 1 in each row.
+
+    Shapes:
+        Inputs and targets are intensities of shape (spectra, bins). Each target row should sum to
+        1.
+
+    Args:
+        threshold: Predictions below this are raised to it. Without it, a negative one is an error.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+        per_sample: Whether to score each row alone and average the rows.
+    """
 
     alias = "earthmovers"
 

@@ -1,8 +1,8 @@
 """Metrics side by side, on the same inputs or on one head's each."""
 
 import sys
-from collections.abc import ItemsView, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 from lightmeter import naming
 from lightmeter.metrics.metric import Direction, Measure, Metric
@@ -11,6 +11,9 @@ from lightmeter.metrics.snapshot import Member
 from lightmeter.metrics.statistics import Statistic
 from lightmeter.metrics.statistics.functions import BatchMean
 from lightmeter.metrics.statistics.torchmetrics import TorchMetricState
+
+MetricLike: TypeAlias = str | Callable[..., Any]
+"""A registered name, a metric, a stack, a function, a loss or a torchmetrics object."""
 
 
 class ForeignMetric(Metric):
@@ -97,16 +100,25 @@ class Collection(Measure):
 
 
 class MetricStack(Collection):
-    """Several metrics of the same inputs and targets. Unnamed ones go by their alias.
+    """Several metrics of the same inputs and targets. A call gives their values by name.
 
-    >>> import torch
-    >>> from lightmeter.metrics import BinaryF1
-    >>> stack = MetricStack(BinaryF1(), "roc", loss=torch.nn.BCELoss())
-    >>> stack(torch.tensor([0.9, 0.4, 0.2]), torch.tensor([1.0, 1.0, 0.0]))
-    {'binary_f1': tensor(0.6667), 'roc': tensor(1.), 'loss': tensor(0.4149)}
+    Shapes:
+        Every member gets the same inputs and targets, so they must have shapes that all take.
+
+    Args:
+        *metrics: Members that go by their alias. Each is a metric, a registered name, a function, a
+            loss or a torchmetrics object. Another stack adds its own members.
+        **named: Members that go by the keyword's name.
+
+    Example:
+        >>> import torch
+        >>> from lightmeter.metrics import BinaryF1
+        >>> stack = MetricStack(BinaryF1(), "roc", loss=torch.nn.BCELoss())
+        >>> stack(torch.tensor([0.9, 0.4, 0.2]), torch.tensor([1.0, 1.0, 0.0]))
+        {'binary_f1': tensor(0.6667), 'roc': tensor(1.), 'loss': tensor(0.4149)}
     """
 
-    def __init__(self, /, *metrics: Any, **named: Any) -> None:
+    def __init__(self, /, *metrics: MetricLike, **named: MetricLike) -> None:
         pairs: list[tuple[str, Measure]] = []
         for measure in map(as_measure, metrics):
             if isinstance(measure, MetricStack):
@@ -130,13 +142,20 @@ class MetricStack(Collection):
 
 
 class MultiHeadMetric(Collection):
-    """A metric or stack per head, for inputs and targets that are mappings by head.
+    """A metric or stack for each head, which is one of a model's named outputs.
 
-    A keyword is shared by all heads, or is a mapping by head too. A head whose inputs or targets
-    are None has nothing in that batch.
+    A keyword such as `mask` is shared by all heads, or is a mapping by head too. A head whose
+    inputs or targets are None has nothing in that batch.
+
+    Shapes:
+        Inputs and targets are mappings from each head's name to what that head's metrics take.
+
+    Args:
+        **heads: By each head's name, a `MetricStack`, anything that can be in one, or a list of
+            those.
     """
 
-    def __init__(self, /, **heads: Any) -> None:
+    def __init__(self, /, **heads: MetricLike | Sequence[MetricLike]) -> None:
         super().__init__(
             (name, MetricStack(*head) if isinstance(head, list | tuple) else as_measure(head))
             for name, head in heads.items()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import Self
+from typing_extensions import Self, TypedDict, Unpack
 
 from lightmeter import naming
 from lightmeter.metrics.binary import BinaryMetric
@@ -27,14 +27,37 @@ from lightmeter.metrics.statistics.cuts import Cuts, cuts_of_cells
 READING_OPTIONS = tuple(o for o in naming.option_names(BinaryMetric) or () if o != "per_sample")
 
 
-class BaseMetric(BinaryMetric):
-    """A metric in money. Called directly, it takes `(y_true, y_score, **parameters)`.
+class ReadingOptions(TypedDict, total=False):
+    """The `READING_OPTIONS`, for editors and type checkers."""
 
-    Stacks, `Running` and the monitor give it `(inputs, targets)`, as they do any metric. Its
-    options are those of any `BinaryMetric`.
+    tasks: int | str | Sequence[str] | None
+    task_weights: float | Sequence[float] | None
+    mask_target: int | Sequence[int] | None
+    from_logits: bool
+    soft_targets: bool
+    multilabel: bool
+
+
+class BaseMetric(BinaryMetric):
+    """The base for metrics in money. A direct call takes `(y_true, y_score, **parameters)`.
+
+    Stacks, `Running` and the monitor give it `(inputs, targets)`, as they do any metric.
+
+    Shapes:
+        `y_true` (N, ...) is 0 or 1, and `y_score` has the same shape. A parameter is one number, or
+        has a value for each row or target.
+
+    Args:
+        name: The name that scikit-learn shows, and that it is logged under.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
     """
 
-    def __init__(self, name: str, **options: Any) -> None:
+    def __init__(self, name: str, **options: Unpack[ReadingOptions]) -> None:
         super().__init__(**options)
         self.__name__ = name
         self._passed: dict[str, Any] | None = None

@@ -17,19 +17,31 @@ from lightmeter.metrics.statistics.cuts import Cut, Cuts
 
 
 def classification_threshold(y_true: Any, y_score: Any, rate: float) -> float:
-    """The lowest score of the cut whose share of rows is nearest to `rate`.
+    """The score at or above which the share of rows is nearest to `rate`.
 
     Acting on nobody gives 1.0 if that is above every score, and otherwise inf.
 
-    >>> classification_threshold([1, 0, 1, 0], [0.9, 0.6, 0.4, 0.1], 0.5)
-    0.6
+    Args:
+        y_true: Labels of 0 or 1, of shape (N,).
+        y_score: Any real scores, of shape (N,).
+        rate: The share of rows to act on, from 0 to 1.
+
+    Example:
+        >>> classification_threshold([1, 0, 1, 0], [0.9, 0.6, 0.4, 0.1], 0.5)
+        0.6
     """
     cuts = _cuts(*_rows(y_true, y_score, both_classes=False))
     return math.nan if cuts is None else float(cuts.threshold_at(_share("rate", rate)))
 
 
 def lift_score(y_true: Any, y_score: Any, *, fraction: float = 0.1) -> float:
-    """The share of positives in the top `fraction` of rows, over their share of all rows."""
+    """The share of positives among the highest scores, over their share of all rows.
+
+    Args:
+        y_true: Labels of 0 or 1, of shape (N,). Both must occur.
+        y_score: Any real scores, of shape (N,).
+        fraction: The share of rows that count as the highest, from 0 to 1.
+    """
     labels, scores = _rows(y_true, y_score)
     top = max(1, round(len(labels) * _share("fraction", fraction)))
     if (cuts := _cuts(labels, scores)) is None:
@@ -38,13 +50,18 @@ def lift_score(y_true: Any, y_score: Any, *, fraction: float = 0.1) -> float:
 
 
 def cost_loss(y_true: Any, y_pred: Any, *, normalize: bool = False, **costs: Any) -> float:
-    """The total cost of 0/1 decisions, or with `normalize` its mean.
+    """The total cost of some decisions.
 
-    `costs` are `tp_cost`, `fp_cost`, `fn_cost` and `tn_cost`. Other predictions are probabilities,
-    which are acted on when above the threshold that the costs imply.
+    Args:
+        y_true: Labels of 0 or 1, of shape (N,). Both must occur.
+        y_pred: Decisions of 0 or 1, of shape (N,). Other values are probabilities, which are acted
+            on when above the threshold that the costs imply.
+        normalize: Whether to give the mean per row instead.
+        **costs: `tp_cost`, `fp_cost`, `fn_cost` and `tn_cost`, each one number or one per row.
 
-    >>> cost_loss([1, 1, 0], [1, 0, 1], fp_cost=1, fn_cost=5)
-    6.0
+    Example:
+        >>> cost_loss([1, 1, 0], [1, 0, 1], fp_cost=1, fn_cost=5)
+        6.0
     """
     labels, decisions = _decisions("cost_loss", y_true, y_pred, costs)
     mean: float = prebuilt("expected_cost_loss")(labels, decisions, **costs)
@@ -54,7 +71,13 @@ def cost_loss(y_true: Any, y_pred: Any, *, normalize: bool = False, **costs: Any
 def savings_score(y_true: Any, y_pred: Any, *, baseline: Any = "zero_one", **costs: Any) -> float:
     """The share of a baseline's `cost_loss` that is saved.
 
-    `baseline` is "zero", "one", "zero_one" (the cheaper of those), or another model's predictions.
+    Args:
+        y_true: Labels of 0 or 1, of shape (N,). Both must occur.
+        y_pred: Decisions of 0 or 1, of shape (N,). Other values are probabilities, which are acted
+            on when above the threshold that the costs imply.
+        baseline: "zero" (act on nobody), "one" (on everybody), "zero_one" (the cheaper of those),
+            or another model's predictions.
+        **costs: `tp_cost`, `fp_cost`, `fn_cost` and `tn_cost`, each one number or one per row.
     """
     labels, decisions = _decisions("savings_score", y_true, y_pred, costs)
     if isinstance(baseline, str):
@@ -67,8 +90,12 @@ def savings_score(y_true: Any, y_pred: Any, *, baseline: Any = "zero_one", **cos
 def least_cost_cuts(running: Running, *path: str) -> list[Cut]:
     """The cheapest cut of all the rows seen so far: one, or one per task; none without rows.
 
-    `path` holds the keys that lead to a member whose strategy is `EmpiricalMaxProfit`, its twin or
-    `AUEPC`, which keep each row's own costs. Under `from_logits`, thresholds are probabilities.
+    Under `from_logits`, thresholds are probabilities.
+
+    Args:
+        running: It holds a metric whose strategy is `EmpiricalMaxProfit`, `EmpiricalMinCost` or
+            `AUEPC`, which keep each row's own costs.
+        *path: The keys that lead to that metric, if it is in a stack or a head.
     """
     (snapshot := running.snapshot().to(None)).check()
     summaries = snapshot.summaries(path)

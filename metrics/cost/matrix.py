@@ -35,11 +35,19 @@ def _total(outcome: str, sign: int) -> property:
 class CostMatrix:
     """What each outcome of a yes-or-no decision costs. A benefit is a negative cost.
 
-    Build it by chained calls, or by keywords as a config does: `tp_cost` to `tn_benefit`,
-    `random` (distributions by name), `aliases`, `defaults` and `constraints` (comparisons).
+    Build it by chained calls, or by keywords as a config does.
 
-    >>> CostMatrix(fp_cost="c").add_fn_cost("loss * rate").add_fp_benefit(1).fp_cost
-    c - 1
+    Args:
+        random: A distribution for each uncertain parameter, such as `{"rate": "Beta(6, 14)"}`.
+        aliases: Second names for parameters, as a mapping from each new name to the symbol.
+        defaults: Numbers for the parameters that a call leaves out.
+        constraints: Conditions that the parameters must meet, such as "a + b <= 1".
+        **terms: `tp_cost`, `fp_cost`, `fn_cost`, `tn_cost` and their `_benefit` twins. Each is a
+            number, arithmetic as text, a SymPy expression, or a list of those to add up.
+
+    Example:
+        >>> CostMatrix(fp_cost="c").add_fn_cost("loss * rate").add_fp_benefit(1).fp_cost
+        c - 1
     """
 
     def __init__(

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
-from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
+from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric, ReadingOptions
 from lightmeter.metrics.cost.gathering import OutcomeCosts, ParameterMeans, Priced, ThresholdCosts
 from lightmeter.metrics.cost.matrix import CostMatrix
 from lightmeter.metrics.cost.parameters import Parameters
-from lightmeter.metrics.cost.strategies import as_strategy
+from lightmeter.metrics.cost.strategies import StrategyName, as_strategy
 from lightmeter.metrics.cost.strategies.base import Setting, Strategy
 from lightmeter.metrics.cost.strategies.empirical import KeptGains
 from lightmeter.metrics.cost.strategies.expected import DecisionCost, MeanCost
@@ -22,16 +22,31 @@ from lightmeter.metrics.statistics import Census, State, Statistic
 
 
 class CostMetric(BaseMetric):
-    """What a model's scores are worth under a cost matrix, by one of the strategies.
+    """What a binary model's scores are worth under a cost matrix, by one of the strategies.
 
-    `matrix` is a `CostMatrix`, which is copied, or a mapping of its keywords. `strategy` is a
-    strategy or its name.
+    A direct call takes scikit-learn's order, `(y_true, y_score, **parameters)`.
 
-    >>> cost = CostMetric({"fp_cost": 1, "fn_cost": "loss", "defaults": {"loss": 4}}, "cost")
-    >>> cost([1, 0], [0.75, 0.5]), cost([1, 0], [0.75, 0.5], loss=[8, 2])
-    (0.75, 1.25)
-    >>> cost.optimal_threshold([1, 0], [0.75, 0.5])
-    0.2
+    Shapes:
+        `y_true` (N, ...) is 0 or 1, and `y_score` has the same shape. A parameter is one number, or
+        has a value for each row or target.
+
+    Args:
+        matrix: A `CostMatrix`, which is copied, or a mapping of its keywords. It is required.
+        strategy: How costs and scores become one number: a `Strategy`, its name, or `{name:
+            {option: value}}`.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+
+    Example:
+        >>> cost = CostMetric({"fp_cost": 1, "fn_cost": "loss", "defaults": {"loss": 4}}, "cost")
+        >>> cost([1, 0], [0.75, 0.5]), cost([1, 0], [0.75, 0.5], loss=[8, 2])
+        (0.75, 1.25)
+        >>> cost.optimal_threshold([1, 0], [0.75, 0.5])
+        0.2
     """
 
     OPTIONS = ("matrix", "strategy", *READING_OPTIONS)
@@ -39,8 +54,8 @@ class CostMetric(BaseMetric):
     def __init__(
         self,
         matrix: CostMatrix | Mapping[str, Any] | None = None,
-        strategy: Strategy | str | Mapping[str, Any] = "cost",
-        **options: Any,
+        strategy: Strategy | type[Strategy] | StrategyName | Mapping[str, Any] = "cost",
+        **options: Unpack[ReadingOptions],
     ) -> None:
         if not isinstance(matrix, CostMatrix | Mapping):
             raise TypeError(

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from lightmeter.metrics.binary import BinaryMetric
 from lightmeter.metrics.cost.algebra import parsing
 from lightmeter.metrics.cost.algebra.formula import Formula, Values
-from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric
+from lightmeter.metrics.cost.base import READING_OPTIONS, BaseMetric, ReadingOptions
 from lightmeter.metrics.cost.gathering import ParameterMeans, count_unless, total, values_of
 from lightmeter.metrics.cost.parameters import Parameters, Rule, constraint, numbers, refuse_unknown
 from lightmeter.metrics.cost.strategies.base import Strategy
@@ -25,9 +25,12 @@ _WEIGHT_RULE = "A mixture's weights must be 0 or more, and sum to 1"
 
 
 class MixtureComponent:
-    """A metric, its weight, and numbers for its parameters that override the caller's.
+    """One term of a `MixtureMetric`.
 
-    The weight is a number, arithmetic on parameters ("1 - p"), or a function of their dict.
+    Args:
+        weight: A number, arithmetic on parameters ("1 - p"), or a function of their dict.
+        metric: A `CostMetric` or another `MixtureMetric`.
+        parameters: Numbers for the metric's parameters, which override the caller's.
     """
 
     def __init__(
@@ -83,16 +86,33 @@ class MeanWeights(Statistic):
 
 
 class MixtureMetric(BaseMetric):
-    """The weighted sum of its components' values, and of their rates.
+    """The weighted sum of several cost metrics' values, and of their rates.
 
-    `defaults` serve the weights and every component. All components read scores alike: an option
-    that is set on the mixture, or on any of them, holds for all.
+    All components read scores alike: an option that is set on the mixture, or on any of them, holds
+    for all.
 
-    >>> from lightmeter.metrics.cost import CostMetric
-    >>> cost = CostMetric({"fn_cost": "loss"})
-    >>> mild, severe = MixtureComponent("1 - p", cost), MixtureComponent("p", cost, {"loss": 100})
-    >>> MixtureMetric([mild, severe], defaults={"p": 0.25})([1], [0.5], loss=4)
-    14.0
+    Shapes:
+        `y_true` (N, ...) is 0 or 1, and `y_score` has the same shape. A parameter is one number, or
+        has a value for each row or target.
+
+    Args:
+        components: Each is a `MixtureComponent`, or a mapping of its arguments. Their weights must
+            be 0 or more, and sum to 1.
+        defaults: Numbers for parameters that a call leaves out, in the weights or any component.
+        from_logits: Whether inputs are logits instead of probabilities.
+        mask_target: The target values that mean missing.
+        soft_targets: Whether targets may lie between 0 and 1.
+        multilabel: Whether to refuse two scores for one target.
+        tasks: A count or names for the targets' last axis, to score each column and average.
+        task_weights: A weight for each column.
+
+    Example:
+        >>> from lightmeter.metrics.cost import CostMetric
+        >>> cost = CostMetric({"fn_cost": "loss"})
+        >>> mild = MixtureComponent("1 - p", cost)
+        >>> severe = MixtureComponent("p", cost, {"loss": 100})
+        >>> MixtureMetric([mild, severe], defaults={"p": 0.25})([1], [0.5], loss=4)
+        14.0
     """
 
     OPTIONS = ("components", "defaults", *READING_OPTIONS)
@@ -101,7 +121,7 @@ class MixtureMetric(BaseMetric):
         self,
         components: Sequence[MixtureComponent | Mapping[str, Any]],
         defaults: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[ReadingOptions],
     ) -> None:
         self.components = [
             MixtureComponent(**c) if isinstance(c, Mapping) else c for c in components
@@ -242,8 +262,8 @@ def _weighted(weights: Sequence[Array], values: Sequence[Array]) -> Any:
     return sum(w * where(w != 0, v, 0) for w, v in zip(weights, values, strict=True))
 
 
-def _shared_options(metrics: Sequence[BaseMetric]) -> dict[str, Any]:
-    shared = {}
+def _shared_options(metrics: Sequence[BaseMetric]) -> ReadingOptions:
+    shared: Any = {}
     for option in READING_OPTIONS:
         values = [getattr(metric, option) for metric in metrics]
         if changed := [value for value in values if value != getattr(BinaryMetric, option)]:

@@ -1,7 +1,7 @@
 """The ways to turn costs and scores into one number."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from lightmeter import naming
 from lightmeter.metrics.cost.strategies.base import Strategy
@@ -9,6 +9,18 @@ from lightmeter.metrics.cost.strategies.empirical import AUEPC, EmpiricalMaxProf
 from lightmeter.metrics.cost.strategies.expected import Cost, DecisionCost, LogCost, Profit, Savings
 from lightmeter.metrics.cost.strategies.max_profit import MaxProfit, MinCost
 
+StrategyName: TypeAlias = Literal[
+    "cost",
+    "decision_cost",
+    "profit",
+    "log_cost",
+    "savings",
+    "max_profit",
+    "min_cost",
+    "empirical_max_profit",
+    "empirical_min_cost",
+    "auepc",
+]
 STRATEGIES: dict[str, type[Strategy]] = {
     "cost": Cost,
     "decision_cost": DecisionCost,

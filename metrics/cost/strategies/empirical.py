@@ -81,7 +81,11 @@ class Empirical(Strategy):
 
 
 class EmpiricalMaxProfit(Empirical):
-    """The gain per row of the best cut over acting on nobody, with each row's own costs."""
+    """The gain per row of the best threshold over acting on nobody, with each row's own costs.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are any real numbers.
+    """
 
     def of_ranking(self, ranking: Ranking) -> float:
         return ranking.cuts.best().gain
@@ -91,7 +95,11 @@ class EmpiricalMaxProfit(Empirical):
 
 
 class EmpiricalMinCost(EmpiricalMaxProfit):
-    """`EmpiricalMaxProfit`, negated."""
+    """The change in cost per row at the best threshold: `EmpiricalMaxProfit`, negated.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are any real numbers.
+    """
 
     negated = True
 
@@ -100,8 +108,13 @@ class EmpiricalMinCost(EmpiricalMaxProfit):
 class AUEPC(Empirical):
     """The area under the expected profit curve, as a share of a perfect ranking's profit.
 
-    The curve ends where a perfect ranking stops making a profit. With `normalize` the area is
-    divided by the curve's length, and otherwise by the number of rows.
+    The curve ends where a perfect ranking stops making a profit.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are any real numbers.
+
+    Args:
+        normalize: Whether to divide the area by the curve's length, instead of the number of rows.
     """
 
     normalize: bool = True

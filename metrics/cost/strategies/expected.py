@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -148,7 +148,11 @@ class BaselineCost(Priced):
 
 @dataclass(frozen=True)
 class Cost(Strategy):
-    """The expected cost per row, when each row is acted on with the probability of its score."""
+    """The expected cost per row, when each row is acted on with the probability of its score.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are probabilities.
+    """
 
     goal = Direction.MINIMIZE
     takes_probabilities = True
@@ -188,7 +192,14 @@ class Cost(Strategy):
 
 @dataclass(frozen=True)
 class DecisionCost(Cost):
-    """The cost per row of acting on probabilities above `at`: one threshold, or one per task."""
+    """The cost per row of acting on the probabilities above a threshold.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are probabilities.
+
+    Args:
+        at: The threshold, or one for each task.
+    """
 
     at: float | tuple[float, ...] = 0.5
 
@@ -202,13 +213,21 @@ class DecisionCost(Cost):
 
 
 class Profit(Cost):
-    """The expected profit per row: `Cost`, negated."""
+    """The expected profit per row: `Cost`, negated.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are probabilities.
+    """
 
     negated = True
 
 
 class LogCost(Cost):
-    """`Cost` with the logarithms of the probabilities: log loss, when right answers gain 1."""
+    """`Cost` with the logarithms of the probabilities: log loss, when right answers gain 1.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are probabilities.
+    """
 
     def statistics(self, setting: Setting) -> Sequence[Statistic]:
         return (MeanCost(setting.reader, setting.pricing, setting.from_logits, logarithmic=True),)
@@ -221,11 +240,16 @@ class LogCost(Cost):
 class Savings(Cost):
     """The share of a baseline's cost that is saved; NaN if the baseline costs nothing.
 
-    `baseline` is "zero" (act on nobody), "one" (on everybody), "zero_one" (the cheaper of those)
-    or "prior". A keyword of the same name overrides it, and may be another model's probabilities.
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are probabilities.
+
+    Args:
+        baseline: "zero" (act on nobody), "one" (on everybody), "zero_one" (the cheaper of those) or
+            "prior" (the cheaper of acting at random with the share of either class). A call's
+            keyword of the same name overrides it, and may be another model's probabilities.
     """
 
-    baseline: str = "zero_one"
+    baseline: Literal["zero_one", "zero", "one", "prior"] = "zero_one"
 
     goal = Direction.MAXIMIZE
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -31,15 +31,23 @@ _MAX_EXPONENT = 24
 
 @dataclass(frozen=True)
 class MaxProfit(Strategy):
-    """The profit per row of the best cut, with each per-row parameter replaced by its mean.
+    """The profit per row at the best threshold, with each per-row parameter replaced by its mean.
 
-    With random parameters it is the expectation of that profit. "auto" is exact for polynomials in
-    one variable, and otherwise takes `2**n_mc_samples_exp` points: by quadrature for one variable,
-    by a Sobol sequence for several. The points depend on `random_state` alone, so every read and
-    every rank agrees. `alpha` is the steepness of the soft cut that `as_loss` descends.
+    With random parameters it is the expectation of that profit.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are any real numbers.
+
+    Args:
+        integration_method: How to average over random parameters: "quad", "quasi-monte-carlo" or
+            "monte-carlo". "auto" is exact for polynomials in one variable, and otherwise takes
+            "quad" for one variable and "quasi-monte-carlo", a Sobol sequence, for several.
+        n_mc_samples_exp: The number of points is 2 to this power, which is from 1 to 24.
+        random_state: The seed of the points. None is 0, so every read and every rank agrees.
+        alpha: The steepness of the soft cut that `as_loss` descends.
     """
 
-    integration_method: str = "auto"
+    integration_method: Literal["auto", "quad", "quasi-monte-carlo", "monte-carlo"] = "auto"
     n_mc_samples_exp: int = 16
     random_state: int | None = None
     alpha: float = 1.0
@@ -96,7 +104,17 @@ class MaxProfit(Strategy):
 
 
 class MinCost(MaxProfit):
-    """The cost per row of the best cut: `MaxProfit`, negated."""
+    """The cost per row at the best threshold: `MaxProfit`, negated.
+
+    Shapes:
+        Labels (N, ...) are 0 or 1, and scores of that shape are any real numbers.
+
+    Args:
+        integration_method: How to average over random parameters, as in `MaxProfit`.
+        n_mc_samples_exp: The number of points is 2 to this power, which is from 1 to 24.
+        random_state: The seed of the points. None is 0, so every read and every rank agrees.
+        alpha: The steepness of the soft cut that `as_loss` descends.
+    """
 
     negated = True
 
