@@ -20,6 +20,7 @@ from tests.commands import ROOT
 from tests.metrics.oracles import BUILT_IN
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def run_yaml(text):
@@ -50,10 +51,10 @@ def test_examples_run_and_links_lead_somewhere(page, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["example"])
     text, namespace = page.read_text("utf-8"), {"__name__": "__main__"}
     runners = {"python": lambda code: exec(code, namespace), "yaml": run_yaml, "sh": run_shell}
-    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+    for language, code in EXAMPLE.findall(text):
         if (page.name, language) != ("recipes.md", "python"):  # test_recipes.py runs those.
             runners[language](code)
-    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", EXAMPLE.sub("", text)):
         linked = page.parent / target if target else page
         assert linked.exists()
         if anchor:

@@ -113,10 +113,10 @@ class Cells:
         cleaned = self.cleaned(values)
         if times is not None:
             times = cleaned if times is values else self.cleaned(arrays.floating(times))
-        return self.total(cleaned, times)
+        return self.total(*sums.wide(cleaned, times))
 
     def total(self, values: Array, times: Array | None = None) -> Array:
-        """`sum`, of floats that are 0 in dropped cells already."""
+        """`sum`, of floats that are 0 in dropped cells. In float32, terms must not cancel."""
         if self.weight is not None:
             values, times = sums.product(values, times), self.weight
         return self.by_lane(values, times)

@@ -95,7 +95,7 @@ class Head:
         self._trusted = {
             reader
             for reader, own in self._by_reader.items()
-            if len(own) > 1 and reader not in self._by_row
+            if reader and not reader.groups and len(own) > 1 and reader not in self._by_row
             if all(each.shows_non_finite for each in own.values())
         }
         self.eager = [reader for reader in self._by_reader if reader is None or reader.eager]

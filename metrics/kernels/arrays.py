@@ -212,7 +212,8 @@ def moved(tree: Any, device: torch.device | None) -> Any:
     tensors = [each for each in arrays_in(tree) if isinstance(each, Tensor)]
     if not tensors:
         return tree
-    raw = [tensor.contiguous().reshape(-1).view(torch.uint8) for tensor in tensors]
+    # A single number is contiguous whatever its stride, but cannot then be viewed as bytes.
+    raw = [t.contiguous().as_strided([t.numel()], [1]).view(torch.uint8) for t in tensors]
     pieces = iter(torch.split(torch.cat(raw).cpu(), [len(piece) for piece in raw]))
 
     def unpack(array: Array) -> Array:

@@ -13,6 +13,7 @@ from lightmeter.metrics.kernels.protocol import Array
 
 BLAS_THREADS = 10_000  # From here NumPy's BLAS wakes threads of its own, to compete with torch's.
 _MANY = 8192  # cells, from which it pays to prepare a sum
+_RUN = 128  # terms that are added in float32, which errs by up to 1.5e-7 of their size
 _PLACES, _COPIES = 1 << 18, 1 << 12  # the most that a sum by index is spread over
 
 
@@ -24,7 +25,7 @@ def count(flags: Any) -> Any:
 def _counts(flags: Tensor) -> Tensor:
     """Down the first axis. CUDA copies flags to int64 to sum them, so bytes are added first."""
     if flags.numel() >= arrays.LARGE and (fold := math.gcd(len(flags), 128)) > 1:
-        flags = flags.view(torch.uint8).view(fold, -1, *flags.shape[1:]).sum(0, dtype=torch.uint8)
+        flags = flags.view(fold, -1, *flags.shape[1:]).sum(0, dtype=torch.uint8)
     return flags.sum(0)
 
 
@@ -62,9 +63,7 @@ def sums_narrowly(values: Any) -> bool:
 def column_sums(values: Any, factor: Any = None) -> Array:
     """The sums of `values * factor` down the rows of a matrix; int64 for flags."""
     if sums_narrowly(values) and (factor is None or factor.dtype == np.float32):
-        # torch adds in a cascade, which keeps float32's precision. A dot product would not.
-        terms = arrays.as_tensor(values)
-        found = (terms if factor is None else terms * arrays.as_tensor(factor)).sum().item()
+        found = _narrow_total(values, factor)
         if 1e-30 * len(values) < abs(found) < math.inf:  # Else it may have left float32's range.
             return np.array([found])
     values, factor = wide(values, factor)
@@ -85,6 +84,14 @@ def column_sums(values: Any, factor: Any = None) -> Array:
     return np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
 
 
+def _narrow_total(values: Any, factor: Any) -> float:
+    """Only short runs are added in float32: a longer sum, or a dot product, would drift."""
+    terms: Any = values if factor is None else arrays.on_all_cores(operator.mul, values, factor)
+    end = len(terms) - len(terms) % _RUN
+    runs = arrays.as_tensor(terms[:end].reshape(-1, _RUN)).sum(1).numpy()
+    return float(np.add.reduce(np.concatenate([runs, terms[end:, 0]]), 0, np.float64))
+
+
 def row_sums(values: Any, factor: Any = None) -> Array:
     """`column_sums` for each of a stack of matrices."""
     if type(values) is np.ndarray and values[:1].size >= BLAS_THREADS:
@@ -96,7 +103,7 @@ def row_sums(values: Any, factor: Any = None) -> Array:
             return _counts(values.transpose(0, 1))
         return (values if factor is None else values * factor).sum(1)
     if values.dtype.kind == "b":
-        return np.add.reduce(values.view(np.uint8), 1, np.uint16).astype(np.int64)
+        return np.add.reduce(values, 1, np.uint16).astype(np.int64)
     if factor is None:
         return np.einsum("rnt->rt", values)
     return np.einsum("rnt,rnt->rt", values, factor)

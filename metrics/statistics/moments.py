@@ -1,5 +1,6 @@
 """Centred co-moments of inputs and targets, which a large mean cannot cancel."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,13 +84,14 @@ def _co_moments(cells: Cells, inputs: Array, targets: Array) -> CoMoments:
     weight, sx, sy = arrays.real(cells.support), cells.total(x), cells.total(y)
     divisor = weight + (weight == 0)
     dx, dy = sx / divisor, sy / divisor
-    xx, yy = cells.total(x, x), cells.total(y, y)
-    off_x, off_y = sx * dx, sy * dy
-    # Sums in float32 are only precise enough if the pivots are near the means.
-    if (sums_narrowly(x) or sums_narrowly(y)) and not (5 * off_x <= xx and 5 * off_y <= yy):
+    xx, yy, xy = cells.total(x, x), cells.total(y, y), cells.total(x, y)
+    found = CoMoments(weight, x_pivot + dx, y_pivot + dy, xx - sx * dx, yy - sy * dy, xy - sx * dy)
+    # Centring magnifies the rounding of sums in float32, and so does R², by their size over yy.
+    if (sums_narrowly(x) or sums_narrowly(y)) and not (
+        xx <= 1.25 * found.xx and xx + 2 * abs(xy) + yy <= 5.5 * found.yy < math.inf
+    ):
         return _co_moments(cells, arrays.real(inputs), arrays.real(targets))
-    products = xx - off_x, yy - off_y, cells.total(x, y) - sx * dy
-    return CoMoments(weight, x_pivot + dx, y_pivot + dy, *products)
+    return found
 
 
 def _products(x: Array, y: Array) -> tuple[Array, ...]:

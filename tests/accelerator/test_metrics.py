@@ -50,6 +50,12 @@ def test_updates_never_wait_and_give_the_values_of_the_cpu(gpu, deterministic, c
                 there.state_dict()  # which reduces what was put aside
         assert_same(parts(there), parts(here))
         assert_same(there.compute(), here.compute())
+    case = Case(cls, {})
+    there, batch = Running(case.metric()), case.batch(16)
+    there.update(**on(gpu.device, batch))
+    assert_same(
+        there.average, m.MetricStack(it=case.metric())(**batch).it
+    )  # of one lane, and with weights
 
 
 @every_metric

@@ -14,6 +14,7 @@ from sklearn import metrics as sk
 from lightmeter import metrics as m
 from lightmeter.metrics import Running
 from lightmeter.metrics.kernels import sums
+from lightmeter.metrics.statistics import Mean
 
 ROWS = 70_001  # too many to wait in the backlog
 SHAPES = {
@@ -130,3 +131,43 @@ def test_a_devices_sums_by_index_and_counts_are_numpys(length, size):
         expected = np.bincount(index, each, size)
         np.testing.assert_allclose(sums.sums_by_index(index, size, each), expected)
     assert sums.count(weights > 0.001) == np.count_nonzero(weights > 0.001)
+
+
+@pytest.mark.parametrize("rows", [1 << 14, ROWS])
+def test_r2_of_two_values_whose_roundings_all_lean_one_way(rows):
+    for slope, share in zip(np.linspace(0.3, 2.5, 45), [0.1, 0.5, 0.37] * 15, strict=True):
+        y = np.float32(np.arange(rows) < share * rows)
+        x = np.float32(y * slope)
+        expected = sk.r2_score(np.float64(y), np.float64(x))
+        assert streamed(m.R2Score(), x, y) == approx(expected, rel=1e-6, abs=1e-6)
+
+
+def test_r2_at_the_end_of_float32():
+    y = torch.where(torch.arange(ROWS) % 10 > 0, 3e38, -3e38)
+    assert streamed(m.R2Score(), y * 0.9, y) == approx(sk.r2_score(y.double(), y.double() * 0.9))
+
+
+def test_a_users_mean_of_terms_that_cancel():
+    class Bias(m.regression.RegressionMetric):
+        def statistic(self):
+            return Mean(self.reader, lambda cells: cells.difference)
+
+    x = torch.linspace(-1e4, 1e4, ROWS) + 0.01
+    assert streamed(Bias(), x, torch.zeros(ROWS)) == approx(x.double().mean().item(), abs=1e-9)
+
+
+def test_the_group_of_a_row_without_a_target_does_not_matter():
+    y, groups = torch.ones(1000), torch.zeros(1000)
+    y[900], groups[900] = math.nan, -100
+    (running := Running(m.MSE(), groups=2)).update(torch.zeros(1000), y, groups=groups)
+    assert running.average == 1
+
+
+@pytest.mark.parametrize("side", [16, 512])
+def test_flags_whose_true_is_255_as_in_an_image_of_one_bit(side, backend):
+    clean = torch.rand(2, side, side) < 0.4
+    flags, scores = (clean.to(torch.uint8) * 255).view(torch.bool), torch.rand(2, side, side)
+    for metric in m.BinaryDice(), m.BinaryF1(), m.BinaryCrossEntropy(from_logits=True):
+        assert metric(scores, flags) == metric(scores, clean)
+    for metric in m.MSE(), m.PSNR(data_range=1):
+        assert metric(scores, clean.byte(), mask=flags) == metric(scores, clean.byte(), mask=clean)
