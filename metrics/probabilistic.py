@@ -271,7 +271,7 @@ def binary_surprise(cells: Cells, from_logits: bool) -> Array:
             negative = arrays.cast(~positive, str(cells.inputs.dtype).removeprefix("torch."))
             return -library(negative).log(abs(cells.inputs - negative))
         logits, flags = arrays.as_tensor(cells.inputs), arrays.as_tensor(positive)
-        margin = logits * (flags.view(torch.uint8).to(logits.dtype) * 2 - 1)
+        margin = logits * (flags.to(torch.uint8).to(logits.dtype) * 2 - 1)
         return cells.matrix(-torch.nn.functional.logsigmoid(margin))
 
     if cells.soft is None:

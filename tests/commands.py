@@ -8,13 +8,13 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+PYTHONPATH = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])  # as conftest.py set it
 LIGHTMETER = str(Path(sys.executable).with_name("lightmeter"))
 
 
 @contextlib.contextmanager
 def started(*command, **variables):
-    path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
-    environment = {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
+    environment = {"PYTHONPATH": PYTHONPATH, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
     process = subprocess.Popen(
         list(map(str, command)),
         env=os.environ | environment | variables,
