@@ -6,7 +6,7 @@ export MLFLOW_DISABLE_TELEMETRY := true
 # Tests start many processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest lint bench gpu-check
+.PHONY: demo test test-oldest lint docs bench gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/lightmeter train experiment=digits
@@ -33,6 +33,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/python .ci/api_reference.py docs/api
+	@echo "The API reference is docs/api/index.html"
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -18,6 +18,7 @@ from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.callbacks.options import AnySpelling, Mode
 from lightmeter.loggers.headlines import is_threshold
 from lightmeter.metrics import Direction
 
@@ -25,13 +26,20 @@ STATE_VERSION = 2  # The runs of version 1 have their best values at the steps o
 
 
 class BestMetrics(Listener):
-    """Logs `best/epoch`, and `best/<key>` for every value of the epoch that is best by `monitor`.
+    """Logs `best/epoch`, and `best/<key>` for each value of the best epoch.
 
-    The direction comes from the metric. `mode` ("min" or "max") is for a key that has none,
-    unless it has the word "loss" in it.
+    MLflow's table of runs can then be sorted by the best score instead of the last. NaN is never
+    the best, and the best so far survives a resume.
+
+    Args:
+        monitor: The key that decides which epoch is best, such as "val/f1". It must be an epoch
+            value of validation or training.
+        mode: Whether the lowest value is best ("min") or the highest ("max"). A metric knows
+            this itself, and a key with the word "loss" in it is minimised, so only other keys
+            need it.
     """
 
-    def __init__(self, monitor: str = "val/loss", mode: str | None = None) -> None:
+    def __init__(self, monitor: str = "val/loss", mode: AnySpelling[Mode] | None = None) -> None:
         self.monitor = str(monitor)
         self.mode = None if mode is None else naming.one_of("mode", mode, ("min", "max"))
         self.values: dict[str, float] = {}
@@ -233,12 +241,22 @@ def _thresholds(results: Iterable[Results]) -> dict[str, float]:
     }
 
 
+def best_metrics_in(callbacks: Iterable[Callback]) -> BestMetrics | None:
+    """The callback that says which epoch is best. Of several, the first does."""
+    return next(iter(every_best_metrics_in(callbacks)), None)
+
+
+def every_best_metrics_in(callbacks: Iterable[Callback]) -> list[BestMetrics]:
+    """The `BestMetrics` among these callbacks."""
+    return [each for each in callbacks if isinstance(each, BestMetrics)]
+
+
 def is_improvement(trainer: Trainer, results: Sequence[Results]) -> bool:
     """Whether these results are the best so far by the trainer's `BestMetrics`.
 
     Without one that judges validation, the latest count as the best.
     """
-    judges = [each for each in callbacks_of(trainer) if isinstance(each, BestMetrics)]
-    if not judges or trainer.state.fn != TrainerFn.FITTING:
+    best = best_metrics_in(callbacks_of(trainer))
+    if not best or trainer.state.fn != TrainerFn.FITTING:
         return True
-    return judges[0].judge(trainer, results[0].stage) or judges[0].judges_training
+    return best.judge(trainer, results[0].stage) or best.judges_training

@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightmeter.callbacks import lightning
-from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.best import BestMetrics, best_metrics_in
 from lightmeter.callbacks.lightning import AfterHook, LightCallback, callbacks_of
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.loggers import MLflowLogger, redact_text
@@ -29,10 +29,12 @@ class BestModel(LightCallback):
     """Logs the module as it was in its best epoch as an MLflow model, when `fit` ends.
 
     `BestMetrics` says which epoch is best. The model is linked to that epoch's scores, and to
-    those of any later test of its weights.
+    those of any later test of its weights. The trainer needs a `MetricMonitor` and lightmeter's
+    `MLflowLogger`, and the module must be one that can be pickled.
 
     Args:
-        register: A name in MLflow's model registry, of which the model becomes the next version.
+        register: A name in MLflow's model registry. If it is given, the model becomes the next
+            version under that name.
     """
 
     def __init__(self, register: str | None = None) -> None:
@@ -58,7 +60,7 @@ class BestModel(LightCallback):
         monitors_in(callbacks_of(trainer), self)  # It raises if there are none.
         if not trainer.global_step:
             self._kept, self._needed = {}, None
-        self._has_default_judge = _judge(trainer) is None
+        self._has_default_judge = best_metrics_in(callbacks_of(trainer)) is None
         if self._has_default_judge:
             lightning.add_callback(trainer, BestMetrics(*lightning.validation_key(trainer) or ()))
         lightning.hand_back(trainer, self, "_kept")
@@ -82,7 +84,7 @@ class BestModel(LightCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Keep the module if it is the best so far."""
-        best = _judge(trainer)
+        best = best_metrics_in(callbacks_of(trainer))
         if best is None or trainer.state.fn != "fit" or not _loggers(trainer):
             return
         if not trainer.strategy.broadcast(best.score not in (None, self._kept.get("score"))):
@@ -99,7 +101,7 @@ class BestModel(LightCallback):
         """Likewise for a training key, which is judged once the module has had its say."""
 
         def keep() -> None:
-            if best := _judge(trainer):
+            if best := best_metrics_in(callbacks_of(trainer)):
                 best.judge(trainer, "train end")
                 self.on_validation_end(trainer, pl_module)
 
@@ -146,7 +148,7 @@ class BestModel(LightCallback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Log the model. Only a `fit` that ended regularly comes here."""
-        best, kept = _judge(trainer), self._kept
+        best, kept = best_metrics_in(callbacks_of(trainer)), self._kept
         if not (stage == "fit" and trainer.is_global_zero and best and trainer.global_step):
             return
         for logger in _loggers(trainer):
@@ -174,10 +176,6 @@ class BestModel(LightCallback):
 
 def _loggers(trainer: Trainer) -> list[MLflowLogger]:
     return [logger for logger in trainer.loggers if isinstance(logger, MLflowLogger)]
-
-
-def _judge(trainer: Trainer) -> BestMetrics | None:
-    return next((each for each in callbacks_of(trainer) if isinstance(each, BestMetrics)), None)
 
 
 def _is_sharded(trainer: Trainer) -> bool:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities.data import _extract_batch_size
@@ -148,6 +149,11 @@ def ranks_of(trainer: Trainer) -> Ranks:
     return Ranks.of(
         shard=(trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank)
     )
+
+
+def can_meet(ranks: Ranks, are_all_coming: bool) -> bool:
+    """Whether a checkpoint may wait for every rank. After `fit`, their group may be gone."""
+    return ranks.size == 1 or (are_all_coming and torch.distributed.is_initialized())
 
 
 # The loops' progress

@@ -14,9 +14,11 @@ STATE_VERSION = 1
 
 
 class RunKeeper(LightCallback):
-    """Makes a checkpoint continue its run, in MLflow and TensorBoard.
+    """Makes training that resumes from a checkpoint continue the same MLflow and TensorBoard run.
 
-    `MetricMonitor` adds one by itself. List it when lightmeter's loggers are used alone.
+    Lightning saves nothing of a logger, so this callback stores the runs' identities in each
+    checkpoint. `MetricMonitor` adds one by itself, so list it only if you use lightmeter's loggers
+    without a monitor. It has no options.
     """
 
     def __init__(self) -> None:

@@ -3,19 +3,20 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
-from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.best import every_best_metrics_in
 from lightmeter.callbacks.lightning import callbacks_of, hand_back
 from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.callbacks.options import AnySpelling
 from lightmeter.metrics.binary import DecisionMetric
 from lightmeter.metrics.snapshot import Member, Name
 from lightmeter.metrics.statistics import BinaryCounts, Statistic
@@ -27,16 +28,21 @@ STATE_VERSION = 2  # Version 1 lacks the numbers of rows.
 
 
 class ThresholdTuner(Listener):
-    """Picks each binary head's threshold after every validation, one per task if it has tasks.
+    """Chooses a binary classifier's threshold on validation data, and applies it to the test.
 
-    The test then reports its decision metrics at that threshold too, under `tuned/`. A checkpoint
-    holds the thresholds of its own weights.
+    The threshold is the probability above which a row is predicted to be positive. After every
+    validation, one is chosen for each binary head (a named output of the model), or for each of
+    its tasks if it has several. The test then also reports metrics such as F1 at that threshold,
+    under `tuned/`. A checkpoint holds the thresholds that belong to its weights.
 
     Args:
-        objective: "f_beta", "cost" (by the head's cost metric), "recall" or "precision".
+        objective: What the threshold should achieve. "f_beta" and "f1" maximise that score, and
+            "cost" minimises the head's cost metric. "recall" takes the strictest threshold that
+            reaches a recall of `at_least`. "precision" takes the one that finds the most
+            positives at a precision of `at_least`.
         beta: For "f_beta", how many times as much recall counts as precision.
-        at_least: The recall or precision that is required.
-        heads: The heads to tune; by default all that the objective fits.
+        at_least: For "recall" and "precision", the value that is required, from 0 to 1.
+        heads: The names of the heads to tune. By default, all that the objective fits are tuned.
         dataloader: The name or index of the validation loader to tune on, if there are several.
     """
 
@@ -44,7 +50,7 @@ class ThresholdTuner(Listener):
 
     def __init__(
         self,
-        objective: str = "f_beta",
+        objective: AnySpelling[Literal["f_beta", "f1", "cost", "recall", "precision"]] = "f_beta",
         beta: float = 1,
         at_least: float | None = None,
         heads: str | Sequence[str] | None = None,
@@ -53,9 +59,11 @@ class ThresholdTuner(Listener):
         self.objective = Objective.parse(objective, beta, at_least)
         self.heads = None if heads is None else naming.labels("heads", heads)
         self.dataloader = None if dataloader is None else str(dataloader)
-        # By the monitor's prefix and the head's name: the probability above which a row is
-        # positive, for each task. Empty once training has moved on from the validated weights.
         self.thresholds: dict[str, list[float]] = {}
+        """Each task's threshold, by the monitor's prefix and the head's name.
+
+        It is empty once training has moved on from the weights that were validated.
+        """
         self._rows: dict[str, float] = {}  # that each was tuned on
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -187,5 +195,5 @@ class ThresholdTuner(Listener):
 def _are_the_best(trainer: Trainer, thresholds: dict[str, float]) -> bool:
     """Whether a test's thresholds stand under `best/` already."""
     twins = {f"best/{key.replace('test/', 'val/', 1)}": cut for key, cut in thresholds.items()}
-    judges = (each for each in callbacks_of(trainer) if isinstance(each, BestMetrics))
+    judges = every_best_metrics_in(callbacks_of(trainer))
     return any(twins.items() <= each.values.items() for each in judges)

@@ -17,7 +17,16 @@ _FEWEST_ROWS = 20  # With fewer, a bootstrap is too sure of itself.
 
 
 class Difference(NamedTuple):
-    """B less A. Unless the runs can be paired, there is no interval and no verdict on B."""
+    """One metric in two runs. Unless the runs can be paired, it has no interval and no verdict.
+
+    Attributes:
+        a: The value in run A.
+        b: The value in run B.
+        difference: The value in B minus the value in A.
+        low: The lower end of the difference's confidence interval.
+        high: The upper end of that interval.
+        verdict: Whether B is clearly "better" or "worse" than A, or it is "unclear".
+    """
 
     a: float
     b: float
@@ -29,13 +38,22 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `compare` found. `notes` say why any metric has no verdict."""
+    """What `compare` found.
+
+    Attributes:
+        a: The name of run A.
+        b: The name of run B.
+        level: The confidence level of the intervals, or None if there are none.
+        metrics: The difference in each metric, by its key.
+        params: The params that differ, each with its value in A and in B.
+        notes: Sentences that say why a metric has no verdict.
+    """
 
     a: str
     b: str
     level: float | None
     metrics: dict[str, Difference]
-    params: dict[str, tuple[str | None, str | None]]  # those that differ
+    params: dict[str, tuple[str | None, str | None]]
     notes: list[str]
 
 
@@ -49,12 +67,21 @@ def compare(
 ) -> Comparison:
     """Say for each test metric whether run `b` is clearly better or worse than run `a`.
 
+    It is a paired bootstrap: both runs are scored on the same resamples of the test rows. So both
+    must have been tested on the same rows, with the monitor's `intervals` set and lightmeter's
+    `MLflowLogger`. Otherwise the differences come without a verdict.
+
     Args:
-        a: A run's id or name.
-        b: Likewise.
-        metrics: Keys, their last parts or patterns. By default, all of the test's.
-        tracking_uri: By default `MLFLOW_TRACKING_URI`, else `mlflow.db` in the working folder.
-        experiment: Where to look for the names. By default, in every experiment.
+        a: The id or name of the run to compare against.
+        b: The id or name of the run to judge.
+        metrics: The metrics to compare, as keys ("test/f1"), their last parts ("f1") or patterns.
+            By default, all test metrics that both runs have are compared.
+        tracking_uri: The address of MLflow's server or database. The default is
+            `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the working folder.
+        experiment: The experiment in which to look for a run's name. By default all are searched.
+
+    Returns:
+        The difference in each metric, with its confidence interval and verdict.
     """
     with Runs.at(tracking_uri, experiment) as store:
         runs = store.find(str(a)), store.find(str(b))

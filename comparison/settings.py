@@ -23,7 +23,15 @@ class Mean(NamedTuple):
 
 
 class Place(NamedTuple):
-    """One setting: what varied, how many of its runs count, and their scores by key."""
+    """How one setting of a sweep did.
+
+    Attributes:
+        setting: The values of the config keys that the sweep varied.
+        scored: How many of its runs have a score that counts.
+        runs: How many runs it has.
+        metrics: For each key, the `mean` and `std` over the runs, the ends `low` and `high` of
+            the mean's 95% interval by Student's t, and the number of `runs`.
+    """
 
     setting: dict[str, str]
     scored: int
@@ -33,13 +41,23 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Standings:
-    """What `rank` found. `places` has the best first, by the mean of `key`."""
+    """What `rank` found.
+
+    Attributes:
+        name: The name of the sweep's parent run.
+        key: The key by whose mean the settings are ranked.
+        mode: Whether its lowest value is best ("min") or its highest ("max").
+        places: The settings, with the best first.
+        shown: The keys to display. They are those that were asked for, or else include the
+            test's counterpart of `key`.
+        notes: Sentences that say how many runs count, and why a winner or intervals are missing.
+    """
 
     name: str
     key: str
     mode: str
     places: list[Place]
-    shown: list[str]  # the keys that were asked for, or else the test's counterpart of `key`
+    shown: list[str]
     notes: list[str]
 
 
@@ -50,9 +68,21 @@ def rank(
     tracking_uri: str | None = None,
     experiment: str | None = None,
 ) -> Standings:
-    """Rank the settings of the sweep with this parent, by validation.
+    """Rank the settings of a sweep by their mean validation score.
 
-    It takes the options of `compare`. `metrics` chooses what is listed, and never what decides.
+    A setting is one choice of hyperparameters. Runs that differ only in their seed or fold are
+    repeats of one setting, and give its mean a confidence interval.
+
+    Args:
+        parent: The id or name of the run under which the sweep's runs are grouped.
+        metrics: The metrics to list, as keys, their last parts or patterns. They never change
+            the order.
+        tracking_uri: The address of MLflow's server or database. The default is
+            `MLFLOW_TRACKING_URI`, or else `mlflow.db` in the working folder.
+        experiment: The experiment in which to look for a run's name. By default all are searched.
+
+    Returns:
+        The settings in order, each with its scores.
     """
     with Runs.at(tracking_uri, experiment) as store:
         run = store.find(str(parent))

@@ -15,10 +15,13 @@ _FEW = 100
 
 
 def redact(config: Any) -> Any:
-    """A copy of a nested config as plain dicts, lists and scalars, with its secrets replaced.
+    """Copy a nested config as plain dicts, lists and scalars, with its secrets replaced.
 
     A secret is a value under a name such as `password` or `api_key`, wherever else that value
-    occurs, and whatever `redact_text` finds. Objects of other kinds become their `str`.
+    occurs, and whatever `redact_text` finds.
+
+    Args:
+        config: A mapping, a list or a single value. Objects of other kinds become their `str`.
     """
     return plain(redact_keeping_types(config))
 
@@ -35,8 +38,15 @@ def redact_shown(value: Any, secrets: Iterable[str] = ()) -> Any:
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """`text` without `secrets`, URI passwords, `password=...` pairs, well-known kinds of token,
-    or the value of any environment variable that is named like a secret."""
+    """Copy a text, with its secrets replaced.
+
+    It finds passwords in URIs, pairs such as `password=...`, well-known kinds of token, and the
+    value of any environment variable that is named like a secret.
+
+    Args:
+        text: The text to clean.
+        secrets: Further values to replace wherever they occur.
+    """
     return str(redact_shown(text, secrets))
 
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -60,9 +59,10 @@ class _Share(NamedTuple):
 
 
 class HealthMonitor(LightCallback):
-    """Logs gradient norms, learning rates, speed and memory under `health/`, and names faults.
+    """Logs gradient norms, learning rates, speed and memory under `health/`.
 
-    It needs no `MetricMonitor`, has no options, and never stops a run.
+    It also says when training has gone wrong, as when the gradients stop being finite or some
+    parameters never get one. It needs no `MetricMonitor`, has no options, and never stops a run.
     """
 
     state_key = "HealthMonitor"  # Lightning reads it before every hook, so it is not a property.
@@ -263,7 +263,7 @@ class HealthMonitor(LightCallback):
     def state_dict(self) -> dict[str, Any]:
         """The record, with the steps since the last logging point. Every rank must call this."""
         record, steps = self._now
-        if self._ranks.size == 1 or (self._can_meet and dist.is_initialized()):
+        if lightning.can_meet(self._ranks, self._can_meet):
             reading = self._ranks.folded(gradients.read(list(steps)), Reading.merge)
             record = record.with_steps(reading)
         return {"version": STATE_VERSION, "record": json.dumps(record._asdict())}

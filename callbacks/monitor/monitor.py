@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -25,9 +25,11 @@ from lightmeter.callbacks.monitor.steps import HOOKS
 from lightmeter.callbacks.monitor.submodules import listening
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
+from lightmeter.callbacks.options import AnySpelling, Labels, Scaling, Source, Stage, Unparsed
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers.endings import is_sigterm
 from lightmeter.metrics import UnmatchedStateWarning
+from lightmeter.metrics.kinds import Kind, Metrics
 from lightmeter.metrics.ranks import Ranks
 
 STATE_VERSION = 2  # Version 1 lacks terms, the last batch's place and the latest values' epoch.
@@ -36,59 +38,81 @@ STATE_VERSION = 2  # Version 1 lacks terms, the last batch's place and the lates
 class MetricMonitor(LightCallback):
     """Measures what each step returns, and logs exact step and epoch values.
 
+    A step returns a mapping such as `{"loss": loss, "preds": logits, "targets": labels}`, and the
+    monitor logs keys such as `train/loss_step` and `val/f1`. A *stage* is "train", "val" or
+    "test". A *head* is one of a model's several named outputs, with metrics of its own. A *term*
+    is any other single float that a step returns, such as `kl`, and is averaged as the loss is.
+    A *path* is a text that says where a value is, such as "logits" (a key of the step's output),
+    "batch.1" or "module.net.fc" (what that submodule returned).
+
     Args:
-        metrics: A list of metrics or registry names, or a mapping of them by key. Without any,
-            and without a `kind`, only the loss and its terms are logged.
-        heads: Instead of `metrics`, such a list for each head.
-        kind: What short names like "f1" mean, and the default metrics; one, or one per head.
-        options: Options for the metrics chosen by name; under a head's name, for that head's.
-        preds: Where the predictions are: a key of the step's output, a path from `outputs`,
-            `batch` or `module`, or a function of those. With heads, one that leads to a mapping,
-            or one per head.
-        targets: Likewise.
-        extras: Paths of keywords that the step does not return under their own name, such as
-            `mask`, `ids`, `loss` or `batch_size`. Any other name is a term's.
-        classes: Names for the values by class; with heads, by head.
-        groups: Names for the integer ids that the step returns as `groups`.
-        target_mean: What was subtracted to standardise the targets.
-        target_scale: What they were then divided by.
+        metrics: The metrics, as a list of names, metric objects or functions, or as a mapping of
+            them by the name to log. If neither this nor `kind` is given, only the loss and its
+            terms are logged.
+        heads: For a model with heads, a mapping from each head's name to its metrics. It takes
+            the place of `metrics`.
+        kind: The kind of problem, which chooses the default metrics and says what a short name
+            such as "f1" means. A mapping gives each head its own kind.
+        options: Options for the metrics that are chosen by name, such as `{"from_logits": True}`.
+            Those under a head's name apply to that head alone.
+        preds: Where the predictions are. It is a path, or a function that takes some of
+            `outputs`, `batch` and `module`. With heads, give one that leads to a mapping by head,
+            or one for each head.
+        targets: Where the targets are, in the same forms as `preds`.
+        extras: The paths of values that the step does not return under their own name, such as
+            `mask`, `ids`, `loss` or `batch_size`. Any other name in it is taken for a term.
+        classes: The names of the classes, as a list or as a mapping to or from their numbers.
+            With heads, give them by head.
+        groups: The names of the integer ids that the step returns as `groups`, or their count.
+            The metrics are then also computed for each group.
+        target_mean: What was subtracted to standardise the targets, so that the metrics can be
+            in the original units. It is a number, one number for each column, or a path such as
+            "datamodule.mean". With heads, give it by head.
+        target_scale: What the targets were then divided by, in the same forms as `target_mean`.
         scaled_stages: The stages whose steps return standardised values.
-        shift: How many positions ahead each prediction looks: 1 for the next token.
-        intervals: A level such as 0.95, for confidence intervals on test values.
-        stages: The stages whose metrics are measured; by default all. As a mapping, it gives each
-            its own `metrics` or `heads`, `options`, `preds`, `targets` and `extras`.
-        prefix: What every key starts with. Monitors of one trainer need different ones.
-        prog_bar: Keys or patterns to show on the progress bar; True for all.
-        x_axis: "step", or "epoch" to put epoch values at the epoch's number.
-        all_keys: Whether to log the keys that would crowd a dashboard too: each class's values,
-            the best epoch's training values, and a test's threshold if it is that epoch's.
-        drop_padding: Whether to take the rows that a distributed sampler repeats out of
-            evaluation batches.
+        shift: How many positions ahead each prediction looks. Use 1 to score the next token.
+        intervals: A confidence level such as 0.95. Test values then get bootstrap intervals.
+        stages: The stages in which metrics are measured, which by default are all three. A
+            mapping gives each stage its own `metrics` or `heads`, `options`, `preds`, `targets`
+            and `extras`.
+        prefix: The text that every key starts with. The monitors of one trainer need different
+            prefixes.
+        prog_bar: The keys, or patterns such as "val/*", to show on the progress bar. True shows
+            them all.
+        x_axis: Whether epoch values are plotted against the step or the number of the epoch.
+        all_keys: Whether to also log the keys that would crowd a dashboard. These are each
+            class's values, the best epoch's training values, and a test's threshold if it is the
+            same as that epoch's.
+        drop_padding: Whether to leave out the rows that a distributed sampler repeats to give
+            every process as many, so that evaluation counts each row once.
     """
 
     state_key = ""  # Lightning reads it before every hook, so it is not a property.
 
     def __init__(
         self,
-        metrics: Any = None,
-        heads: Mapping[str, Any] | None = None,
+        metrics: Unparsed[Metrics | None] = None,
+        heads: Mapping[str, Unparsed[Metrics | None]] | None = None,
         *,
-        kind: str | Mapping[str, str] | None = None,
+        kind: AnySpelling[Kind] | Mapping[str, AnySpelling[Kind]] | None = None,
         options: Mapping[str, Any] | None = None,
-        preds: str | Mapping[str, Any] | Callable[..., Any] = "preds",
-        targets: str | Mapping[str, Any] | Callable[..., Any] = "targets",
-        extras: Mapping[str, Any] | None = None,
-        classes: Any = None,
+        preds: str | Mapping[str, Unparsed[Source]] | Callable[..., Any] = "preds",
+        targets: str | Mapping[str, Unparsed[Source]] | Callable[..., Any] = "targets",
+        extras: Mapping[str, Unparsed[Source | Mapping[str, Source] | None]] | None = None,
+        classes: Unparsed[Labels | Mapping[str, Labels] | None] = None,
         groups: int | Sequence[str] | None = None,
-        target_mean: Any = None,
-        target_scale: Any = None,
-        scaled_stages: str | Sequence[str] = choices.STAGES,
+        target_mean: Unparsed[Scaling | None] = None,
+        target_scale: Unparsed[Scaling | None] = None,
+        scaled_stages: AnySpelling[Stage] | Sequence[AnySpelling[Stage]] = ("train", "val", "test"),
         shift: int = 0,
         intervals: float | None = None,
-        stages: str | Sequence[str] | Mapping[str, Any] | None = None,
+        stages: AnySpelling[Stage]
+        | Sequence[AnySpelling[Stage]]
+        | Mapping[str, Unparsed[Mapping[str, Any] | bool | None]]
+        | None = None,
         prefix: str = "",
         prog_bar: bool | str | Sequence[str] = ("train/loss_step", "val/loss"),
-        x_axis: str = "step",
+        x_axis: AnySpelling[Literal["step", "epoch"]] = "step",
         all_keys: bool = False,
         drop_padding: bool = True,
     ) -> None:
@@ -108,9 +132,9 @@ class MetricMonitor(LightCallback):
             raise ValueError("These options need metrics. Give some, or a `kind` that has some.")
         by_epoch = naming.one_of("x_axis", x_axis, ("step", "epoch")) == "epoch"
         names, scaled = choices.class_names(classes, members), {}
-        scaled_stages = choices.stages("scaled_stages", scaled_stages)
+        in_stages = choices.stages("scaled_stages", scaled_stages)
         if is_scaled:
-            scaled = dict.fromkeys(scaled_stages, Units(target_mean, target_scale, members))
+            scaled = dict.fromkeys(in_stages, Units(target_mean, target_scale, members))
         self.known = KnownKeys(prefix, {stage: each.members for stage, each in chosen.items()})
         self.specs = specs_of(
             chosen,
@@ -335,7 +359,7 @@ class MetricMonitor(LightCallback):
 
     def state_dict(self) -> dict[str, Any]:
         """The training state of all ranks, on each of which Lightning calls this."""
-        can_meet = self._training.ranks.size == 1 or (self._can_meet and dist.is_initialized())
+        can_meet = lightning.can_meet(self._training.ranks, self._can_meet)
         return {
             "version": STATE_VERSION,
             "training": self._training.state_dict(can_meet),

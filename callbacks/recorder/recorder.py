@@ -6,7 +6,7 @@ import signal
 import textwrap
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ from omegaconf import OmegaConf
 
 from lightmeter import naming
 from lightmeter.callbacks import lightning
-from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.best import every_best_metrics_in
 from lightmeter.callbacks.lightning import LightCallback, callbacks_of
 from lightmeter.callbacks.monitor.evaluation import named_loaders
 from lightmeter.callbacks.monitor.monitor import monitors_in
+from lightmeter.callbacks.options import Unparsed
 from lightmeter.callbacks.recorder import hydra_job, provenance
 from lightmeter.callbacks.recorder.sweep import Sweep, current_sweep
 from lightmeter.callbacks.run_keeper import keep_runs
@@ -33,25 +34,33 @@ _WIRING = ("callbacks/", "logger/")  # The config has these, and as params they 
 
 
 class RunRecorder(LightCallback):
-    """Names a run, records its config, code version and hardware, and groups a sweep's runs.
+    """Names a run, and records its config, code version and hardware.
+
+    It also groups the runs of a sweep under one parent run in MLflow. A *sweep* is a Hydra
+    multirun, or a loop of your own that gives each recorder the same `parent`. A *setting* is a
+    choice of hyperparameters, which a sweep may run several times.
 
     Args:
-        config: A config or its file. In a Hydra app, it is the job's by default.
-        parent: The name of a parent run, for all runs of this program that give the same.
-        repeats: The keys in which runs may differ and still be one setting.
+        config: The config to record, or the path of its YAML file. In a Hydra app, the default
+            is the job's config. Secrets are removed from it.
+        parent: The name of a parent run. All runs of this program that give the same name are
+            grouped under it.
+        repeats: The config keys in which runs may differ and still count as one setting. The
+            scores of such runs are averaged when the settings are ranked.
     """
 
     def __init__(
         self,
-        config: Any = None,
+        config: Unparsed[Mapping[str, Any] | str | os.PathLike[str] | None] = None,
         *,
         parent: str | None = None,
         repeats: str | Sequence[str] | None = REPEATS,
     ) -> None:
-        if isinstance(config, str | os.PathLike):
-            config = OmegaConf.load(os.fspath(config))
+        loaded = (
+            OmegaConf.load(os.fspath(config)) if isinstance(config, str | os.PathLike) else config
+        )
         self.repeats = naming.labels("repeats", repeats) if repeats else ()
-        self.job = hydra_job.current_job(config)  # Now: spawned ranks know nothing of Hydra.
+        self.job = hydra_job.current_job(loaded)  # Now: spawned ranks know nothing of Hydra.
         self.sweep = current_sweep(None if parent is None else str(parent), self.job.overrides)
         self._recorded: list[Any] = []  # the loggers' runs, when it last recorded
 
@@ -174,9 +183,8 @@ def _stems(trainer: Trainer) -> list[str]:
 def _judge(trainer: Trainer) -> tuple[str, str]:
     """The key by which runs are compared, and its mode: what chooses an epoch chooses a setting."""
     callbacks: list[Any] = callbacks_of(trainer)
-    for each in callbacks:
-        if isinstance(each, BestMetrics):
-            with suppress(ValueError):  # It has said so itself, and the run is failing.
-                return f"best/{each.monitor}", each.mode_among(callbacks)
+    for each in every_best_metrics_in(callbacks):
+        with suppress(ValueError):  # It has said so itself, and the run is failing.
+            return f"best/{each.monitor}", each.mode_among(callbacks)
     prefix = "".join(each.known.prefix for each in monitors_in(callbacks)[:1])
     return lightning.validation_key(trainer) or (f"{prefix}val/loss", "min")

@@ -1,15 +1,13 @@
 """Which charts fit a head, each cut down to the few points that will be drawn."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from lightmeter.callbacks.report import cutoffs
+from lightmeter.callbacks.report.chart_data import MAX_CORNERS, MAX_LINES, chart, short_labels
+from lightmeter.callbacks.report.cost_chart import cost_chart
 from lightmeter.callbacks.report.findings import Chart, printable
 from lightmeter.callbacks.report.heads import HeadResults, chart_statistics
 from lightmeter.callbacks.report.tables import names_for
@@ -17,16 +15,11 @@ from lightmeter.metrics import BinaryAUROC, Direction
 from lightmeter.metrics.errors import scorer_of_rows
 from lightmeter.metrics.maths import Array, HostArray, mean_of_defined, ratio
 from lightmeter.metrics.statistics import Curve, KeptClassScores, State
-from lightmeter.metrics.statistics.steps import edges
 from lightmeter.metrics.statistics.sums import bin_of
 
 MAX_GRID = 20  # classes
-MAX_BARS, MAX_LINES, MAX_SCATTERS = 15, 5, 4
-MAX_CORNERS, MAX_DOTS = 150, 400
+MAX_BARS, MAX_SCATTERS, MAX_DOTS = 15, 4, 400
 _BINS = 10
-_LONGEST_LABEL = 24
-_CROWDED = 3.5  # the logit of 0.97
-_OUTCOMES = {"fp": "false alarm", "fn": "miss", "tp": "hit", "tn": "rightly passed"}
 _DIAGONAL = [[0.0, 0.0, 1.0, 1.0]]
 
 
@@ -49,7 +42,7 @@ def _of_rows(head: HeadResults, classes: Any, sample: State) -> Iterator[Chart]:
     """How the rows' scores are spread, and the classes' mean scores."""
     metric = scorer_of_rows(head.metrics)
     name, score = next(each for each in head.scores.items() if each[1].metric is metric)
-    name, rows = _labels({0: name})[0], "Queries" if metric.kind == "retrieval" else "Rows"
+    name, rows = short_labels({0: name})[0], "Queries" if metric.kind == "retrieval" else "Rows"
     is_drawn = (sample["weight"] > 0) & np.isfinite(sample["inputs"])
     if len(values := sample["inputs"][is_drawn]):
         is_share = metric.kind != "regression" and values.min() >= 0 and values.max() <= 1 + 1e-9
@@ -91,7 +84,7 @@ def _of_decisions(head: HeadResults, classes: Any, found: dict[str, Any]) -> Ite
             matrix["name"], matrix["title"] = "tuned_confusion", "Confusion at the tuned cut-off"
         yield matrix
     if found["costs"] is not None:
-        yield _cost(head, found["costs"], found["prices"])
+        yield cost_chart(head, found["costs"], found["prices"])
     if found["curve"]:
         yield from _curves(found["curve"], tasks, found["rounding"])
     if found["calibration"]:
@@ -178,7 +171,7 @@ def _confused(
     if top := [at for at in np.argsort(-errors, kind="stable")[:MAX_BARS] if errors[at]]:
         axes = ["Errors", "True → predicted"]
         found = chart("confusion", "Most confused pairs", "bars", axes, [[errors[top]]], {}, note)
-        labels = _labels({end: names[end] for end in {*true[top], *predicted[top]}})
+        labels = short_labels({end: names[end] for end in {*true[top], *predicted[top]}})
         for ends in zip(true[top], predicted[top], strict=True):
             found["labels"].append(" → ".join(labels[end] for end in ends))
             found["numbers"].append(" → ".join(f"#{end}" for end in ends))
@@ -214,49 +207,6 @@ def _calibration(bins: State, axes: list[str], note: str) -> Chart:
     return chart("calibration", "Calibration", "lines", axes, data, {}, note, _DIAGONAL)
 
 
-def _cost(head: HeadResults, costs: HostArray, prices: dict[str, float]) -> Chart:
-    mean, logits = np.nanmean(costs, 0), edges(costs.shape[1] - 1)
-    first = head.decisions[0] if head.decisions else None
-    cuts = {"default": (first.threshold, first.from_logits)} if first else {}
-    if head.tuning and not head.tuning.cuts[1:]:
-        cuts["tuned"] = head.tuning.cuts[0], head.tuning.from_logits
-    marks = {k: cutoffs.logit_of(c, own) for k, (c, own) in cuts.items() if isinstance(c, float)}
-    marks = {name: logit for name, logit in marks.items() if np.isfinite(logit)}
-    changes = np.flatnonzero(np.diff(mean))
-    ends = [0, len(mean) - 1] if not len(changes) else [changes[0], changes[-1] + 1]
-    cheapest = logits[ends[0] : ends[1] + 1][mean[ends[0] : ends[1] + 1] == mean.min()]
-    # Probabilities would crowd what matters against an end of the axis.
-    reach = max(map(abs, [abs(cheapest).min(), *marks.values()]))
-    by_logit = reach > _CROWDED and len(changes)
-    x, shown = expit(logits), slice(None)
-    if by_logit:
-        start, stop = np.searchsorted(logits, [-3 * reach, 3 * reach])
-        x, shown = (
-            logits,
-            slice(max(ends[0] - 5, min(start, ends[1]), 0), min(ends[1] + 6, stop + 1)),
-        )
-    is_corner = np.r_[True, np.diff(mean[shown]) != 0] | np.r_[np.diff(mean[shown]) != 0, True]
-    x, y = x[shown][is_corner], mean[shown][is_corner]
-    kept = np.union1d(
-        np.linspace(0, len(x) - 1, min(len(x), 3 * MAX_CORNERS)).astype(int), y.argmin()
-    )
-    places = [logit if by_logit else expit(logit) for logit in marks.values()]
-    own = (f"{words} {prices[k]:.4g}" for k, words in _OUTCOMES.items() if abs(prices[k]) > 0)
-    note = f"Mean costs: {', '.join(own) or 'none'}." + " The mean of the tasks." * (len(costs) > 1)
-    axes = ["Threshold" + ", as a logit" * bool(by_logit), "Cost per row"]
-    guides = [[place, 0.0, place, 1.0] for place in places]
-    found = chart(
-        "cost", "Cost against threshold", "lines", axes, [[x[kept], y[kept]]], {}, note, guides
-    )
-    priced = (each for each in head.scores.values() if hasattr(each.metric, "outcome_costs"))
-    costs_at = {getattr(each.metric.strategy, "at", None): each.value for each in priced}
-    found["guide_labels"] = [
-        name + (f": {costs_at[cuts[name][0]]:.3g}" if cuts[name][0] in costs_at else "")
-        for name in marks
-    ]
-    return found
-
-
 def _weakest(values: Array, most: int, what: str) -> tuple[list[int], str]:
     """The lanes with the lowest defined values, and a note if others are left out."""
     defined = np.count_nonzero(~np.isnan(values))
@@ -280,44 +230,4 @@ def _thinned(x: HostArray, y: HostArray) -> list[HostArray]:
 def _sampling(sample: State) -> str:
     return (
         "" if sample["is_whole"] else f"A sample of {np.count_nonzero(sample['weight']):,} targets."
-    )
-
-
-def _labels(names: dict[int, Any]) -> dict[int, str]:
-    """Short, and still distinct: long names lose what all of them begin with, then their middle."""
-    texts = {number: printable(str(name)) for number, name in names.items()}
-    if len(texts) > 1 and max(map(len, texts.values())) > _LONGEST_LABEL:
-        same = takewhile(lambda letters: len({*letters}) == 1, zip(*texts.values(), strict=False))
-        shared = re.sub(r"[^\W_]*$", "", "".join(each[0] for each in same))
-        texts = {k: f"…{v.removeprefix(shared)}" if shared[3:] else v for k, v in texts.items()}
-    half = _LONGEST_LABEL // 2
-    texts = {
-        k: v if len(v) <= _LONGEST_LABEL else f"{v[:half]}…{v[1 - half :]}"
-        for k, v in texts.items()
-    }
-    counts = Counter(texts.values())
-    return {k: f"{v} #{k}" if counts[v] > 1 else v for k, v in texts.items()}
-
-
-def chart(
-    name: str,
-    title: str,
-    kind: Any,
-    axes: list[str],
-    data: Sequence[Any],
-    names: dict[int, Any],
-    note: str,
-    guides: list[list[float]] | None = None,
-) -> Chart:
-    """A chart whose lines or bars have some `names`, by their numbers."""
-    return Chart(
-        name=name,
-        title=title,
-        kind=kind,
-        axes=axes,
-        labels=[*_labels(names).values()],
-        numbers=[f"#{number}" for number in names],
-        data=[np.asarray(part, dtype=float).tolist() for part in data],
-        guides=guides or [],
-        note=note.strip(),
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightmeter.callbacks.report.findings import count_text, printable, score_text
+from lightmeter.callbacks.report.findings import count_text, listed, printable, score_text
 from lightmeter.callbacks.report.heads import HeadResults
 from lightmeter.metrics import outcomes
 from lightmeter.metrics.statistics import BinaryCounts
@@ -127,5 +127,4 @@ def _on_the_test(head: HeadResults, objective: Objective, names: list[str]) -> s
 
 
 def _listed(texts: list[str]) -> str:
-    rest = f", and {len(texts) - _MOST_TASKS:,} more" * (len(texts) > _MOST_TASKS)
-    return ", ".join(texts[:_MOST_TASKS]) + rest
+    return listed(texts, _MOST_TASKS, ", and")

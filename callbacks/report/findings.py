@@ -100,6 +100,6 @@ def cell_text(value: str | float) -> str:
     return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
-def listed(texts: list[str], most: int) -> str:
+def listed(texts: list[str], most: int, joint: str = " and") -> str:
     """The first few, and how many more there are."""
-    return ", ".join(texts[:most]) + f" and {len(texts) - most:,} more" * (len(texts) > most)
+    return ", ".join(texts[:most]) + f"{joint} {len(texts) - most:,} more" * (len(texts) > most)

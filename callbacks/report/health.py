@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightmeter.callbacks.health.record import Record
-from lightmeter.callbacks.report.charts import MAX_LINES, chart
+from lightmeter.callbacks.report.chart_data import MAX_LINES, chart
 from lightmeter.callbacks.report.findings import Chart, printable
 
 _CURVES = (  # a title, its axis, and what its keys start with

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
 from lightmeter.callbacks.monitor.keys import Results
-from lightmeter.callbacks.report.charts import MAX_LINES, chart
+from lightmeter.callbacks.report.chart_data import MAX_LINES, chart
 from lightmeter.callbacks.report.findings import Chart, printable, score_text
 
 # By a curve's name and then its line's, such as "loss" and "val": the epoch, step and value.

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import fsspec
 import numpy as np
@@ -15,7 +15,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightmeter import naming
-from lightmeter.callbacks.best import BestMetrics, is_improvement
+from lightmeter.callbacks.best import best_metrics_in, every_best_metrics_in, is_improvement
 from lightmeter.callbacks.health.health import HealthMonitor
 from lightmeter.callbacks.health.record import Record
 from lightmeter.callbacks.lightning import callbacks_of, hand_back, logger_step
@@ -24,6 +24,7 @@ from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
+from lightmeter.callbacks.options import AnySpelling
 from lightmeter.callbacks.report import (
     charts,
     cutoffs,
@@ -51,22 +52,27 @@ _FIT, _IN_PAGE_ORDER = "fit", ("test", "validate", "fit")
 
 
 class MetricReport(Listener):
-    """Figures and tables for both trackers, and one HTML report, from every monitor's passes.
+    """Writes an HTML report of where a model fails, and sends its figures to the loggers.
+
+    It reports on what every `MetricMonitor` of the trainer measured. Figures are drawn only when
+    `fit`, `validate` or `test` ends, and a failure to draw them never stops the run.
 
     Args:
-        stages: "val" for the best validation epoch, "test", or both.
-        from_logits: Whether a multiclass head's scores are logits or probabilities, where none of
-            its metrics says. Left open, such a head gets no curves. "assumed" means logits,
-            unless they are plainly probabilities.
-        max_figures: The most figures to draw for each of `fit`, `validate` and `test`.
-        dirpath: The folder for `report.html`; by default the run's own.
+        stages: What the report covers: "val" for the best validation epoch, "test", or both.
+        from_logits: Whether multiclass scores are logits (True) or probabilities (False). It is
+            used only where none of the metrics says, and if it is None there, those scores get no
+            curves. "assumed" takes them for logits unless they are plainly probabilities.
+        max_figures: The largest number of figures to draw for each of `fit`, `validate` and
+            `test`.
+        dirpath: The folder for `report.html`. By default it is the run's own folder.
     """
 
     def __init__(
         self,
-        stages: str | Sequence[str] = ("val", "test"),
+        stages: AnySpelling[Literal["val", "test"]]
+        | Sequence[AnySpelling[Literal["val", "test"]]] = ("val", "test"),
         *,
-        from_logits: bool | str | None = None,
+        from_logits: bool | AnySpelling[Literal["assumed"]] | None = None,
         max_figures: int = 40,
         dirpath: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -84,7 +90,8 @@ class MetricReport(Listener):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.path: str | None = None  # of the page, once it is written
+        self.path: str | None = None
+        """The path of the HTML report, once it is written."""
         self._name = f"{time.strftime(_TIME)}-{uuid.uuid4().hex[:6]}"
         self._found: dict[str, dict[str, list[Findings]]] = {}  # by call, then monitor's prefix
         self._history: learning.History = {}
@@ -120,7 +127,7 @@ class MetricReport(Listener):
     def on_results(self, trainer: Trainer, spec: Spec, results: Sequence[Results]) -> None:
         """Boil a pass down to plain data. Nothing is drawn yet."""
         if self._call == _FIT and trainer.is_global_zero:
-            judged = [e.monitor for e in callbacks_of(trainer) if isinstance(e, BestMetrics)]
+            judged = [each.monitor for each in every_best_metrics_in(callbacks_of(trainer))]
             for each in results:
                 learning.add(self._history, each, spec.prefix, trainer.global_step, judged)
         if spec.stage not in self.stages or not (results[0].headlines or results[0].modules_own):
@@ -248,8 +255,8 @@ def _findings(
         about = f"The checkpoint {name}." if name else "The weights in memory."
     else:
         about = f"Epoch {trainer.current_epoch}, after {trainer.global_step:,} steps."
-        judges = [each for each in callbacks_of(trainer) if isinstance(each, BestMetrics)]
-        if judges and not judges[0].judges_training:
+        best = best_metrics_in(callbacks_of(trainer))
+        if best and not best.judges_training:
             title, stem = "Best validation epoch", f"best/{stem}"
         else:
             title = "Last validation epoch"

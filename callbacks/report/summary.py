@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lightning.pytorch import Trainer
 
-from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.best import every_best_metrics_in
 from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.recorder.recorder import RunRecorder
 from lightmeter.callbacks.report import learning
@@ -24,7 +24,7 @@ _MOST_SENTENCES, _MOST_NAMES = 16, 6
 
 def of_training(trainer: Trainer, history: learning.History) -> list[str]:
     """What only the end of a `fit` knows: a checkpoint lacks the later epochs."""
-    judged = "".join(e.monitor for e in callbacks_of(trainer) if isinstance(e, BestMetrics))
+    judged = "".join(each.monitor for each in every_best_metrics_in(callbacks_of(trainer)))
     return list(filter(None, [_best_epoch(trainer), learning.overfitting(history, judged)]))
 
 
@@ -63,8 +63,8 @@ def of_the_run(trainer: Trainer, began: str) -> str:
 
 
 def _best_epoch(trainer: Trainer) -> str:
-    for best in callbacks_of(trainer):
-        if isinstance(best, BestMetrics) and best.score is not None:
+    for best in every_best_metrics_in(callbacks_of(trainer)):
+        if best.score is not None:
             end = "lowest" if best.mode_among(callbacks_of(trainer)) == "min" else "highest"
             return (
                 f"The best epoch is {best.values['best/epoch']:g}, counted from 0. It has the "

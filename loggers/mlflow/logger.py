@@ -41,20 +41,35 @@ if TYPE_CHECKING:
 class MLflowLogger(JournalWriter, stock.MLFlowLogger):
     """Logs to MLflow without ever waiting for it during training.
 
-    Takes the arguments of Lightning's `MLFlowLogger`, and five more.
+    Each call appends to a *journal*, which is a folder on the local disk. A separate process
+    sends the journal to the *store*, which is MLflow's server or database. What could not be sent
+    stays in the journal, and `lightmeter sync` sends it later. The class takes the arguments of
+    Lightning's `MLFlowLogger`, and five more.
 
     Args:
-        experiment_name: By default `MLFLOW_EXPERIMENT_NAME`, else "lightning_logs".
-        tracking_uri: By default `MLFLOW_TRACKING_URI`, else `mlflow.db` in `store_dir`.
+        experiment_name: The name of the experiment. The default is `MLFLOW_EXPERIMENT_NAME`, or
+            else "lightning_logs".
+        run_name: The name of the run. Without one, `RunRecorder` or MLflow chooses it.
+        tracking_uri: The address of the store. The default is `MLFLOW_TRACKING_URI`, or else the
+            SQLite file `mlflow.db` in `store_dir`.
+        tags: Tags to set on the run, by name.
         save_dir: A local folder for the journal and, by default, the checkpoints.
-        run_id: A run to add to. By default `MLFLOW_RUN_ID`, for the first logger that uses it.
-        synchronous: Wait for the store after each call.
-        store_dir: The folder of the default store, from where the command was started.
-        offline: Only write the journal, for `lightmeter sync` to send.
-        resume: Whether a checkpoint's run is continued.
-        timeout: Seconds that the end of a stage waits for a store that takes no data.
-        log_system_metrics: Fill the System metrics tab. By default, as
+        log_model: Whether to upload checkpoints. True uploads those that are kept when training
+            ends, and "all" uploads each one as it is saved.
+        prefix: A text to put before the key of every metric.
+        artifact_location: Where a new experiment keeps its artifacts, which are its runs' files.
+        run_id: The id of an existing run to add to. The default is `MLFLOW_RUN_ID`, for the first
+            logger that uses it.
+        synchronous: Whether to wait for the store after each call.
+        checkpoint_path_prefix: The folder among the run's artifacts for uploaded checkpoints.
+        store_dir: The folder of the default store, relative to where the command was started.
+        offline: Whether to write only the journal, for `lightmeter sync` to send later.
+        resume: Whether a run that starts from a checkpoint continues that checkpoint's run.
+        timeout: How many seconds the end of `fit`, `validate` or `test` waits for a store that
+            takes no data.
+        log_system_metrics: Whether to fill MLflow's System metrics tab. The default is what
             `MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING` says.
+        **misspelt: Any other option is refused, with the nearest right name.
     """
 
     def __init__(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO, Any, ClassVar, cast
 
-from lightmeter.loggers.mlflow.progress import REPLY_MARK
+from lightmeter.loggers.mlflow.progress import replies_in
 
 _SETTINGS = ("MLFLOW_", "DATABRICKS_", "AWS_", "AZURE_", "GOOGLE_", "PG")
 _DEFAULTS = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_HTTP_REQUEST_TIMEOUT": "30"}
@@ -102,12 +102,10 @@ class SenderProcess:
 
     def _listen(self) -> None:
         with io.BufferedReader(cast(io.RawIOBase, self._process.stdout)) as output:
-            for line in output:
-                if line.endswith(b"\n") and (text := line.partition(REPLY_MARK)[2]):
-                    reply = json.loads(text)
-                    take = self._listeners.pop if reply["done"] else self._listeners.get
-                    if listener := take(reply["id"], None):
-                        listener(reply["done"], reply["news"])
+            for reply in replies_in(output):
+                take = self._listeners.pop if reply["done"] else self._listeners.get
+                if listener := take(reply["id"], None):
+                    listener(reply["done"], reply["news"])
         with self._lock:
             self._alive = False
             for listener in [] if self._is_exiting else list(self._listeners.values()):

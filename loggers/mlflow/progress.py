@@ -1,15 +1,17 @@
 """What is asked of a delivery, what is known of it, and how long it is worth waiting for."""
 
 import enum
+import json
 import logging
 import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lightmeter.loggers.mlflow import uris
 
@@ -23,6 +25,13 @@ _FIRST_REPLY = 4.0
 _SHOW_EVERY = 2.0
 _WORTH_SHOWING = 10_000  # bytes
 _MOST_MESSAGES = 10
+
+
+def replies_in(output: Iterable[bytes]) -> Iterator[Any]:
+    """What a child process has said. A line that its death cut short is left out."""
+    for line in output:
+        if line.endswith(b"\n") and (text := line.partition(REPLY_MARK)[2]):
+            yield json.loads(text)
 
 
 class Goal(enum.Enum):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from lightmeter import naming
 from lightmeter.loggers.mlflow.process import command_for
-from lightmeter.loggers.mlflow.progress import REPLY_MARK
+from lightmeter.loggers.mlflow.progress import REPLY_MARK, replies_in
 
 _SWITCH = "MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"
 _COLLECTORS = "CPU", "Disk", "Network", "GPU", "ROCM"
@@ -63,9 +63,8 @@ class Collector:
     def _listen(self, write: Callable[[dict[str, float]], None]) -> None:
         assert self._process.stdout
         with self._process.stdout as output:
-            for line in output:
-                if line.endswith(b"\n") and (text := line.partition(REPLY_MARK)[2]):
-                    write(json.loads(text))
+            for point in replies_in(output):
+                write(point)
 
     def stop(self) -> None:
         """No point is written after this."""

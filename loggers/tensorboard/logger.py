@@ -39,9 +39,23 @@ _EVALUATED = ".evaluated-at-"
 class TensorBoardLogger(ResumableLogger, stock.TensorBoardLogger):
     """Logs to `save_dir/name/version`, handing every point to the operating system at once.
 
-    Takes the arguments of Lightning's class, and `resume`: whether a checkpoint's run is
-    continued. `default_hp_metric` is off, since the HParams tab lists the real metrics.
-    On remote storage, a thread uploads every `flush_secs` (10 by default).
+    A killed process therefore loses no point that it logged to a local disk. The class takes the
+    arguments of Lightning's `TensorBoardLogger`, and `resume`.
+
+    Args:
+        save_dir: The folder to give to `tensorboard --logdir`. It may be on remote storage.
+        name: The name of the experiment, which is a folder in `save_dir`.
+        version: The number or name of the run. The default is the name that `RunRecorder` gives
+            it, or else the next free number.
+        log_graph: Whether to log the model's graph, which needs its `example_input_array`.
+        default_hp_metric: Whether to log the placeholder `hp_metric`. It is off, so that the
+            HParams tab lists the real metrics.
+        prefix: A text to put before the key of every metric.
+        sub_dir: A folder within the run's folder for the event files.
+        resume: Whether a run that starts from a checkpoint continues that checkpoint's run.
+        **kwargs: The options of `SummaryWriter`: `comment`, `purge_step`, `max_queue`,
+            `flush_secs` and `filename_suffix`. On remote storage, a thread uploads every
+            `flush_secs` seconds, which is 10 by default.
     """
 
     tracker = "tensorboard"

@@ -1,6 +1,7 @@
 """`lightmeter`, as typed."""
 
 import ast
+import re
 import subprocess
 import sys
 import uuid
@@ -42,6 +43,15 @@ def test_the_digits_demo_puts_the_same_points_in_both_trackers():
     assert run.data.metrics["test/digit/f1_ci_low"] < run.data.metrics["test/digit/f1"]
     assert "mlflow ui --backend-store-uri sqlite:///" in output
     assert "tensorboard --logdir" in output
+    before_the_table = output.partition(" metric ")[0].split("\n")
+    progress = ("Epoch 1/1", "Testing", "train/loss_step: ", "val/digit/accuracy: ")
+    progress += ("Sending to MLflow",)  # on a busy machine
+    assert [
+        line for line in before_the_table if line.strip() and not line.strip().startswith(progress)
+    ] == []
+    assert not re.search(r"INFO|Warning|\.py:\d|v_num", output)
+    (log,) = Path("outputs").rglob("*.log")
+    assert log.read_text("utf-8").count("GPU available") == 1
 
 
 def test_a_parallel_sweep_is_one_parent_with_children_named_by_what_varied(store, client):
@@ -108,11 +118,17 @@ def test_a_sweep_works_under_ddp_spawn():
 def test_your_own_module_in_the_working_folder():
     Path("mine.py").write_text(
         "from tests.callbacks.toys import Echo, loader, rows\n"
+        "import logging, warnings\n"
         "class Model(Echo):\n"
+        "    def on_fit_start(self):\n"
+        "        warnings.warn('my ' + 'warning')  # The source line is shown too.\n"
+        "        logging.getLogger('lightning.pytorch').info('my news')\n"
         "    train_dataloader = test_dataloader = lambda self: loader(rows(20))\n"
     )
     mine = ["model._target_=mine.Model", "callbacks=lightmeter/multiclass", "~logger", *SMALL]
-    assert "recall" in commands.run(*with_train(*mine))
+    output = commands.run(*with_train(*mine))
+    assert "recall" in output
+    assert (output.count("my warning"), output.count("my news")) == (1, 1)
 
 
 @pytest.mark.parametrize("arguments", [["train", "--help"], ["sync", "."]])

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from lightmeter.callbacks.best import BestMetrics
+from lightmeter.callbacks.best import BestMetrics, every_best_metrics_in
 from lightmeter.callbacks.health.health import HealthMonitor
 from lightmeter.callbacks.lightning import callbacks_of
 from lightmeter.callbacks.monitor.choices import STAGES
@@ -36,7 +36,7 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
     """
     callbacks = callbacks_of(trainer)
     monitors = monitors_in(callbacks)
-    best = next((each for each in callbacks if isinstance(each, BestMetrics) and each.values), None)
+    best = next((each for each in every_best_metrics_in(callbacks) if each.values), None)
     latest = [each for monitor in monitors for s in monitor.results.values() for each in s]
     values = {k: v for each in latest for k, v in each.headlines.items()}
     rows = _rows(values | dict(fitted or {}) | trainer.callback_metrics, monitors, best)

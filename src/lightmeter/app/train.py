@@ -6,13 +6,14 @@ from typing import Any
 
 from hydra.utils import instantiate
 from lightning.pytorch import LightningModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig
 
 from lightmeter import naming
-from lightmeter.app import summary
+from lightmeter.app import summary, terminal
 from lightmeter.callbacks import BestMetrics, HealthMonitor
+from lightmeter.callbacks.best import best_metrics_in
 from lightmeter.callbacks.recorder.recorder import refuse_sweep_under_ddp
 
 _KEYS = (
@@ -37,6 +38,7 @@ def train(config: DictConfig) -> float | None:
             "(model._target_=my_package.Model). See `lightmeter train --help`."
         )
     _refuse_near_misses(config)
+    terminal.quieten(is_example=str(config.data._target_).startswith("lightmeter.examples."))
     wants_test = naming.flag("test", config.test)
     seed_everything(config.seed, workers=True, verbose=False)
     model: LightningModule = instantiate(config.model, _convert_="all")
@@ -44,7 +46,10 @@ def train(config: DictConfig) -> float | None:
     callbacks = _each(config.get("callbacks"))
     is_listed = any(isinstance(each, HealthMonitor) for each in callbacks)
     callbacks += [HealthMonitor()] if naming.flag("health", config.health) and not is_listed else []
-    best = next((each for each in callbacks if isinstance(each, BestMetrics)), None)
+    has_bar = any(isinstance(each, ProgressBar) for each in callbacks)
+    if config.trainer.get("enable_progress_bar", True) and not has_bar:
+        callbacks.append(terminal.Bar())
+    best = best_metrics_in(callbacks)
     saves = config.trainer.get("enable_checkpointing", True)
     keeper = _keep_best_weights(best, callbacks) if best and saves else None
     trainer: Trainer = instantiate(config.trainer, _partial_=True, _convert_="all")(
