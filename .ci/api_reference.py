@@ -12,6 +12,7 @@ import pdoc
 import pdoc.doc
 import pdoc.render
 
+from lightmeter import naming
 from lightmeter.callbacks import options
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.metrics import snapshot
@@ -51,7 +52,7 @@ def tidy(cls: pdoc.doc.Class) -> None:
 
 def main(folder: Path) -> list[str]:
     """Write the pages, and return what is wrong with them."""
-    options.AnySpelling = options.Unparsed = Exact
+    naming.AnySpelling = options.Unparsed = Exact
     snapshot.Form = Form  # pdoc seeks a name that an alias quotes where the alias is used.
     modules = [importlib.import_module(f"lightmeter.{name}") for name in PACKAGES]
     for module in modules:  # pdoc reads a module's dictionary, which lacks the lazy names.

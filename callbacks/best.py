@@ -18,9 +18,10 @@ from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.publisher import Publisher
 from lightmeter.callbacks.monitor.spec import Spec
-from lightmeter.callbacks.options import AnySpelling, Mode
+from lightmeter.callbacks.options import Mode
 from lightmeter.loggers.headlines import is_threshold
 from lightmeter.metrics import Direction
+from lightmeter.naming import AnySpelling
 
 STATE_VERSION = 2  # The runs of version 1 have their best values at the steps of their epochs.
 

@@ -1,7 +1,7 @@
 """The types of the callbacks' options.
 
 An editor and `LightningCLI` read the same annotations, but the second refuses any YAML that does
-not match them to the letter. So two wrappers are exact for a type checker, and wider at run time,
+not match them to the letter. So `Unparsed` is exact for a type checker, and wider at run time,
 where the callbacks check the values themselves.
 """
 
@@ -21,10 +21,8 @@ _Scale: TypeAlias = float | Sequence[float] | str | Tensor | np.ndarray
 Scaling: TypeAlias = _Scale | Mapping[str, _Scale]
 
 if TYPE_CHECKING:
-    AnySpelling: TypeAlias = Annotated[_T, "in any letter case, or as one text for a list"]
     Unparsed: TypeAlias = Annotated[_T, "passed on as the YAML has it"]
 else:
-    AnySpelling = _T | str
 
     class Unparsed:
         def __class_getitem__(cls, exact):

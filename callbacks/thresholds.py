@@ -16,13 +16,13 @@ from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
-from lightmeter.callbacks.options import AnySpelling
 from lightmeter.metrics.binary import DecisionMetric
 from lightmeter.metrics.snapshot import Member, Name
 from lightmeter.metrics.statistics import BinaryCounts, Statistic
 from lightmeter.metrics.statistics.counts import ExactThreshold
 from lightmeter.metrics.statistics.counts import thresholds as thresholds_of
 from lightmeter.metrics.tuning import Labelled, Objective, Tuning
+from lightmeter.naming import AnySpelling
 
 STATE_VERSION = 2  # Version 1 lacks the numbers of rows.
 

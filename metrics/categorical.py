@@ -31,6 +31,7 @@ from lightmeter.metrics.statistics import (
 )
 from lightmeter.metrics.statistics.counts import Outcomes, without_classes
 from lightmeter.metrics.statistics.samples import MAX_PAIRS
+from lightmeter.naming import AnySpelling
 
 MAX_CONFUSION_CLASSES = 8192
 
@@ -151,7 +152,7 @@ class ClassAverage(ClassMean):
     `average` is "macro" (evenly), "weighted" (by support) or "micro" (the counts pooled).
     """
 
-    average: Literal["macro", "micro", "weighted"] = field(default="macro", repr=False)
+    average: AnySpelling[Literal["macro", "micro", "weighted"]] = field(default="macro", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

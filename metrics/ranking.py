@@ -19,6 +19,7 @@ from lightmeter.metrics.statistics import (
     KeptScores,
     Statistic,
 )
+from lightmeter.naming import AnySpelling
 
 
 @options
@@ -73,7 +74,7 @@ class RocArea(Area):
 class PrecisionRecallArea(Area):
     """Average precision, or with `method="trapezoid"` trapezoids that start at precision 1."""
 
-    method: Literal["average_precision", "trapezoid"] = field(
+    method: AnySpelling[Literal["average_precision", "trapezoid"]] = field(
         default="average_precision", repr=False
     )
 
@@ -123,7 +124,7 @@ class ClassArea(Area, ClassProbabilityMetric, ClassMean):
     `average` is "macro" or "weighted". `from_logits` applies softmax before ranking.
     """
 
-    average: Literal["macro", "weighted"] = field(default="macro", repr=False)
+    average: AnySpelling[Literal["macro", "weighted"]] = field(default="macro", repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

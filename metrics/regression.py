@@ -27,6 +27,7 @@ from lightmeter.metrics.statistics import CoMoments, KeptPairs, Mean, Moments, S
 from lightmeter.metrics.statistics.foreign import Parameters
 from lightmeter.metrics.statistics.samples import BOUNDS, ValueSample
 from lightmeter.metrics.statistics.sums import ErrorMean
+from lightmeter.naming import AnySpelling
 
 _HALVINGS = 20
 
@@ -400,7 +401,7 @@ class PearsonCorrCoef(Agreement):
         per_sample: Whether to score each row alone and average the rows.
     """
 
-    transform_inputs: Literal["sigmoid", "tanh"] | None = None
+    transform_inputs: AnySpelling[Literal["sigmoid", "tanh"]] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

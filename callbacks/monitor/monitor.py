@@ -25,12 +25,13 @@ from lightmeter.callbacks.monitor.steps import HOOKS
 from lightmeter.callbacks.monitor.submodules import listening
 from lightmeter.callbacks.monitor.training import Training
 from lightmeter.callbacks.monitor.units import Units
-from lightmeter.callbacks.options import AnySpelling, Labels, Scaling, Source, Stage, Unparsed
+from lightmeter.callbacks.options import Labels, Scaling, Source, Stage, Unparsed
 from lightmeter.callbacks.run_keeper import keep_runs
 from lightmeter.loggers.endings import is_sigterm
 from lightmeter.metrics import UnmatchedStateWarning
 from lightmeter.metrics.kinds import Kind, Metrics
 from lightmeter.metrics.ranks import Ranks
+from lightmeter.naming import AnySpelling
 
 STATE_VERSION = 2  # Version 1 lacks terms, the last batch's place and the latest values' epoch.
 

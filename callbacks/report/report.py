@@ -24,7 +24,6 @@ from lightmeter.callbacks.monitor.keys import Results
 from lightmeter.callbacks.monitor.listener import Listener
 from lightmeter.callbacks.monitor.monitor import monitors_in
 from lightmeter.callbacks.monitor.spec import Spec
-from lightmeter.callbacks.options import AnySpelling
 from lightmeter.callbacks.report import (
     charts,
     cutoffs,
@@ -42,6 +41,7 @@ from lightmeter.callbacks.report.heads import HeadResults, requests
 from lightmeter.callbacks.run_keeper import run_name
 from lightmeter.metrics.snapshot import Name
 from lightmeter.metrics.statistics import Statistic
+from lightmeter.naming import AnySpelling
 
 log = logging.getLogger(__name__)
 

@@ -19,6 +19,7 @@ from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.readers import Reader
 from lightmeter.metrics.maths import Array
 from lightmeter.metrics.statistics import Census, State, Statistic
+from lightmeter.naming import AnySpelling
 
 
 class CostMetric(BaseMetric):
@@ -54,7 +55,10 @@ class CostMetric(BaseMetric):
     def __init__(
         self,
         matrix: CostMatrix | Mapping[str, Any] | None = None,
-        strategy: Strategy | type[Strategy] | StrategyName | Mapping[str, Any] = "cost",
+        strategy: Strategy
+        | type[Strategy]
+        | AnySpelling[StrategyName]
+        | Mapping[str, Any] = "cost",
         **options: Unpack[ReadingOptions],
     ) -> None:
         if not isinstance(matrix, CostMatrix | Mapping):

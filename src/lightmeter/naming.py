@@ -5,9 +5,18 @@ import inspect
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from typing_extensions import Self
+
+_T = TypeVar("_T")
+
+# For a choice among names. Editors offer the exact ones, and LightningCLI, which reads annotations
+# at run time, must not refuse another spelling.
+if TYPE_CHECKING:
+    AnySpelling: TypeAlias = Annotated[_T, "in any letter case, or as one text for a list"]
+else:
+    AnySpelling = _T | str
 
 
 def snake_case(name: str) -> str:

@@ -71,13 +71,13 @@ trainer:
   callbacks:
     - class_path: lightmeter.callbacks.MetricMonitor
       init_args:
-        kind: multiclass
+        kind: MultiClass
         classes: [a, b, c]
         all_keys: true
         metrics:
           - accuracy
           - class_path: lightmeter.metrics.CategoricalF1
-            init_args: {eps: 1e-12}
+            init_args: {eps: 1e-12, average: Macro}
     - class_path: lightmeter.callbacks.BestMetrics
       init_args: {monitor: val/accuracy}
 """)
@@ -91,7 +91,7 @@ def test_code_that_imports_pytorch_lightning():
     class Old(pytorch_lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.weight = torch.nn.Parameter(torch.zeros(()))
+            self.weight = torch.nn.Parameter(torch.zeros(1))
 
         change, step, configure_optimizers = None, Echo.step, Echo.configure_optimizers
 

@@ -22,6 +22,7 @@ from lightmeter.metrics.maths import ratio, sigmoid
 from lightmeter.metrics.metric import Direction
 from lightmeter.metrics.statistics import State, Statistic
 from lightmeter.metrics.statistics.counts import decide, thresholds
+from lightmeter.naming import AnySpelling
 
 BASELINES = ("zero_one", "zero", "one", "prior")
 _EPSILON = 2.0**-52
@@ -249,7 +250,7 @@ class Savings(Cost):
             keyword of the same name overrides it, and may be another model's probabilities.
     """
 
-    baseline: Literal["zero_one", "zero", "one", "prior"] = "zero_one"
+    baseline: AnySpelling[Literal["zero_one", "zero", "one", "prior"]] = "zero_one"
 
     goal = Direction.MAXIMIZE
 

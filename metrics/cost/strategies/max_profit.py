@@ -24,6 +24,7 @@ from lightmeter.metrics.kernels.sums import sums_by_index
 from lightmeter.metrics.maths import Array, HostArray, sigmoid
 from lightmeter.metrics.statistics import Curve, KeptScores, State, Statistic
 from lightmeter.metrics.statistics.cuts import Cuts, by_lane
+from lightmeter.naming import AnySpelling
 
 METHODS = ("auto", "quad", "quasi-monte-carlo", "monte-carlo")
 _MAX_EXPONENT = 24
@@ -47,7 +48,9 @@ class MaxProfit(Strategy):
         alpha: The steepness of the soft cut that `as_loss` descends.
     """
 
-    integration_method: Literal["auto", "quad", "quasi-monte-carlo", "monte-carlo"] = "auto"
+    integration_method: AnySpelling[Literal["auto", "quad", "quasi-monte-carlo", "monte-carlo"]] = (
+        "auto"
+    )
     n_mc_samples_exp: int = 16
     random_state: int | None = None
     alpha: float = 1.0
