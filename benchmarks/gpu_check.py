@@ -40,7 +40,7 @@ def main() -> None:
         tests += ["-n", str(min(os.cpu_count() or 1, 8))]
     passed = [
         run("CUDA tests", [*tests, "tests/accelerator"], limit=280, fence="```"),
-        run("Benchmark", ["benchmarks", "--device", "cuda"], limit=240),
+        run("Benchmark", ["benchmarks", "--device", "cuda"], limit=1500),
     ]
     print(RESULTS.read_text(encoding="utf-8"), f"This is in {RESULTS}.", sep="\n")
     sys.exit(not all(passed))

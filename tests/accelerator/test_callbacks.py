@@ -91,6 +91,8 @@ def fit_and_test(before=(), after=(), ckpt_path=None, **options):
         **{"max_epochs": 2, "log_every_n_steps": EVERY, "num_sanity_val_steps": 1} | options,
     )
     model = Echo(heads)
+    if options.get("strategy") == "fsdp":  # It refuses a scalar parameter.
+        model.weight = torch.nn.Parameter(torch.zeros(1))
     run.fit(model, Resumable(TRAIN, 8), loader(VAL), ckpt_path=ckpt_path)
     run.test(model, loader(VAL), verbose=False)
     # The guesses, and the errors of the worst rows.

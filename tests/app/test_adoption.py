@@ -91,7 +91,7 @@ def test_code_that_imports_pytorch_lightning():
     class Old(pytorch_lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.weight = torch.nn.Parameter(torch.zeros(1))
+            self.weight = torch.nn.Parameter(torch.zeros(()))
 
         change, step, configure_optimizers = None, Echo.step, Echo.configure_optimizers
 

@@ -268,9 +268,11 @@ def test_watch_fetches_watch_backward_stop_watching_and_is_accumulating():
     assert "backward" not in vars(run.precision_plugin)
 
 
-def test_ranks_of():
+def test_ranks_of_and_can_meet():
     """`ranks_job.py` has it tell replicas from shards."""
-    assert lightning.ranks_of(trainer()).size == 1
+    assert (ranks := lightning.ranks_of(trainer())).size == 1
+    assert lightning.can_meet(ranks, are_all_coming=False)
+    assert not lightning.can_meet(ranks._replace(size=2), are_all_coming=True)  # without a group
 
 
 def test_validation_key_and_weights_to_save():

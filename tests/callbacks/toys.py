@@ -38,12 +38,12 @@ class Echo(LightningModule):
 
     def __init__(self, change=None):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(1))  # FSDP refuses a scalar.
+        self.weight = torch.nn.Parameter(torch.zeros(()))
         self.change = change
 
     def step(self, batch, batch_idx, dataloader_idx=0):
         logits, labels = batch[:2]
-        loss = functional.cross_entropy(logits.float(), labels) + 0 * self.weight[0]
+        loss = functional.cross_entropy(logits.float(), labels) + 0 * self.weight
         outputs = {"loss": loss, "preds": logits, "targets": labels}
         return self.change(self, outputs, batch, batch_idx) if self.change else outputs
 
