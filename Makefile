@@ -14,7 +14,7 @@ demo: $(VENV)/.base
 
 # Three at a time on two cores, since many tests wait for a server or a timeout.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist loadfile tests --doctest-modules --pyargs lightmeter
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder tests --doctest-modules --pyargs lightmeter
 
 # The oldest versions that pyproject.toml admits. QUICK=tests runs all of the tests on them.
 QUICK ?= tests/stored tests/metrics/cost tests/metrics/test_classification.py \

@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files that start processes go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.nodeid.startswith("tests/metrics"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -13,6 +13,9 @@ from tests.metrics.catalogue import REGISTERED, Case, cases
 from tests.metrics.oracles import assert_same, numbers
 
 every_metric = pytest.mark.parametrize("cls", REGISTERED, ids=lambda cls: cls.__name__)
+# Of metrics that gather alike, one will do for what happens before a formula.
+GATHERERS = {tuple(Case(cls, {}).metric().overall.statistics()): cls for cls in REGISTERED}
+every_statistic = pytest.mark.parametrize("cls", GATHERERS.values(), ids=lambda cls: cls.__name__)
 LARGE = 300_000  # too many rows to be put aside
 
 
@@ -34,7 +37,7 @@ def reads_on_the_host(metric):
     return isinstance(getattr(metric, "strategy", None), cost.MaxProfit | Empirical)
 
 
-@every_metric
+@every_statistic
 def test_updates_never_wait_and_give_the_values_of_the_cpu(gpu, deterministic, cls):
     every = list(cases(cls))
     for case in every[:2] + every[2:][-1:]:  # A direct call takes every mixture of options.
@@ -70,7 +73,7 @@ def test_a_direct_call_never_waits_and_stays_on_the_device(gpu, deterministic, c
         assert_same(result, stack(**batch))
 
 
-@every_metric
+@every_statistic
 def test_a_state_moves_between_devices(gpu, cls):
     case = Case(cls, {})
     first, second, whole = case.batch(16), case.batch(16, 1), Running(case.metric())
@@ -110,7 +113,7 @@ def test_a_loss_never_waits_and_has_the_gradient_of_the_cpu(gpu, deterministic, 
     assert_same(*found)
 
 
-@every_metric
+@every_statistic
 def test_intervals_never_wait_and_are_those_of_the_cpu(gpu, cls, monkeypatch):
     monkeypatch.setattr("lightmeter.metrics.bootstrap.REPLICATES", 20)
     case, found = Case(cls, {}), []
