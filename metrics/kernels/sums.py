@@ -62,10 +62,8 @@ def sums_narrowly(values: Any) -> bool:
 
 def column_sums(values: Any, factor: Any = None) -> Array:
     """The sums of `values * factor` down the rows of a matrix; int64 for flags."""
-    if sums_narrowly(values) and (factor is None or factor.dtype == np.float32):
-        found = _narrow_total(values, factor)
-        if 1e-30 * len(values) < abs(found) < math.inf:  # Else it may have left float32's range.
-            return np.array([found])
+    if sums_narrowly(values) and (found := _narrow_sums(1, values, factor)) is not None:
+        return found
     values, factor = wide(values, factor)
     if type(values) is not np.ndarray:
         if values.dtype == torch.bool:
@@ -84,16 +82,28 @@ def column_sums(values: Any, factor: Any = None) -> Array:
     return np.einsum("nt->t", values) if factor is None else np.einsum("nt,nt->t", values, factor)
 
 
-def _narrow_total(values: Any, factor: Any) -> float:
-    """Only short runs are added in float32: a longer sum, or a dot product, would drift."""
+def _narrow_sums(count: int, values: Any, factor: Any) -> Array | None:
+    """Those of so many equal parts of a column; None if float32's range may have been too small.
+
+    Only short runs are added in float32: a longer sum, or a dot product, would drift.
+    """
+    if factor is not None and factor.dtype != np.float32:
+        return None
     terms: Any = values if factor is None else arrays.on_all_cores(operator.mul, values, factor)
-    end = len(terms) - len(terms) % _RUN
-    runs = arrays.as_tensor(terms[:end].reshape(-1, _RUN)).sum(1).numpy()
-    return float(np.add.reduce(np.concatenate([runs, terms[end:, 0]]), 0, np.float64))
+    terms = terms.reshape(count, -1)
+    end = terms.shape[1] - terms.shape[1] % _RUN
+    runs = arrays.as_tensor(terms[:, :end].reshape(count, -1, _RUN)).sum(2).numpy()
+    found = np.add.reduce(np.concatenate([runs, terms[:, end:]], 1), 1, np.float64)
+    return (
+        found if all(1e-30 * terms.shape[1] < abs(s) < math.inf for s in found.tolist()) else None
+    )
 
 
 def row_sums(values: Any, factor: Any = None) -> Array:
     """`column_sums` for each of a stack of matrices."""
+    is_narrow = len(values) and sums_narrowly(values[0])
+    if is_narrow and (found := _narrow_sums(len(values), values, factor)) is not None:
+        return found[:, None]
     if type(values) is np.ndarray and values[:1].size >= BLAS_THREADS:
         pairs = zip(values, [None] * len(values) if factor is None else factor, strict=True)
         return np.stack([column_sums(*pair) for pair in pairs])
