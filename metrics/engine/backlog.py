@@ -20,7 +20,8 @@ from lightmeter.metrics.kernels.argmax import best_class
 # These are by whether the batch is on the CPU.
 _LARGEST = {True: 1 << 18, False: 1 << 23}  # bytes of a batch that is copied
 _WAITING = {True: 1 << 21, False: 1 << 25}  # bytes of all of a head's copies
-_WIDE = {True: 64, False: 2}  # classes from which a larger batch waits as its best classes
+_WHOLE = {True: 1 << 18, False: 1 << 20}  # bytes from which it may wait as its best classes
+_WIDE = {True: 64, False: 2}  # classes from which it does
 _BLOCK = {True: 1 << 19, False: 1 << 21}  # cells that are read at once
 _BYTES_PER_COPY = 256  # its Python object and allocation
 
@@ -61,7 +62,7 @@ class Form:
         self._row_axes, self._scores = row_axes, {"dtype": inputs.dtype, "device": inputs.device}
         self.size, self.budget = 0, _WAITING[inputs.is_cpu]  # A size of 0 does not wait.
         size = sum(tensor.nbytes + _BYTES_PER_COPY for tensor in tensors)
-        is_wide = size > _LARGEST[inputs.is_cpu] and inputs.numel() >= _WIDE[inputs.is_cpu] * cells
+        is_wide = size > _WHOLE[inputs.is_cpu] and inputs.numel() >= _WIDE[inputs.is_cpu] * cells
         self._best_along = layout.class_axis if is_wide and not reads_scores else None
         if self._best_along is not None:
             size += 16 * cells - inputs.nbytes
