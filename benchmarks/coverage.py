@@ -29,7 +29,7 @@ def draw(rng: np.random.Generator, rows: int) -> tuple[dict, dict]:
 def main() -> None:
     rng, everyone = np.random.default_rng(0), Running(HEADS)
     everyone.update(*draw(rng, 2_000_000))
-    truth = everyone.values()
+    truth = {name: score.value for name, score in everyone.scores().items()}
     covered = dict.fromkeys(truth, 0)
     for trial in range(TRIALS):
         bootstrap = Bootstrap(HEADS, seed=trial)
