@@ -116,7 +116,9 @@ def _trials() -> Iterator[Figure]:
     for name, own in ("first", slice(tenth)), ("last", slice(-tenth, None)):
         medians = (statistics.median(each[own]) for each in (bare, ours))
         yield _added(f"a trial of 20 steps, among the {name} {tenth} of {TRIALS}", *medians)
-    yield Figure("memory gained after the first of those", f"{held[-1] - held[tenth]:.0f} MB")
+    yield Figure(
+        f"memory gained from the {tenth}th trial to the last", f"{held[-1] - held[tenth]:.0f} MB"
+    )
     taken = seconds(lambda: rank("trials", tracking_uri="sqlite:///mlflow.db"))
     yield Figure(f"ranking the {TRIALS} trials", f"{taken:.2f} s")
 

@@ -149,7 +149,7 @@ class ConfusionCounts(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to count each column too.
         task_weights: A weight for each column, which has no effect with `tasks`.
         per_sample: It has no effect, since counts are totals.
@@ -175,7 +175,7 @@ class BinaryAccuracy(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -198,7 +198,7 @@ class BinaryBalancedAccuracy(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -223,12 +223,12 @@ class BinaryPrecision(DecisionMetric, Finding, Smoothed):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def formula(self, counts: Counts) -> Array:
@@ -248,12 +248,12 @@ class BinaryRecall(DecisionMetric, Finding, Smoothed):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     is_unbeatable = True
@@ -275,12 +275,12 @@ class BinaryF1(DecisionMetric, Finding, Smoothed):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def formula(self, counts: Counts) -> Array:
@@ -300,12 +300,12 @@ class BinaryDice(BinaryF1):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     per_sample: bool = field(default=True, repr=False)
@@ -325,12 +325,12 @@ class BinaryFBeta(DecisionMetric, Finding, Smoothed, Beta):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def formula(self, counts: Counts) -> Array:
@@ -350,7 +350,7 @@ class BinarySpecificity(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -375,7 +375,7 @@ class BinaryNegativePredictiveValue(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -398,7 +398,7 @@ class BinaryJaccard(DecisionMetric, Finding):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -421,7 +421,7 @@ class BinaryCohenKappa(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -445,7 +445,7 @@ class BinaryMCC(DecisionMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -469,12 +469,12 @@ class SoftBinaryPrecision(SoftMetric, Finding, Smoothed):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def formula(self, counts: Counts) -> Array:
@@ -493,12 +493,12 @@ class SoftBinaryRecall(SoftMetric, Finding, Smoothed):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     is_unbeatable = True
@@ -519,7 +519,7 @@ class SoftBinaryMCC(SoftMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.

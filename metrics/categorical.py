@@ -270,7 +270,7 @@ class CategoricalPrecision(ClassAverage, Smoothed):
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def of_counts(self, counts: Outcomes) -> Array:
@@ -295,7 +295,7 @@ class CategoricalRecall(ClassAverage, Smoothed):
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def of_counts(self, counts: Outcomes) -> Array:
@@ -320,7 +320,7 @@ class CategoricalF1(ClassAverage, Smoothed):
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def of_counts(self, counts: Outcomes) -> Array:
@@ -346,7 +346,7 @@ class CategoricalDice(CategoricalF1):
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     per_sample: bool = field(default=True, repr=False)
@@ -371,7 +371,7 @@ class CategoricalFBeta(ClassAverage, Smoothed, Beta):
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
         eps: Added to both sides of the ratio, unless its denominator is 0.
-        dim: The axis of the rows, which must be 0.
+        dim: Only 0 is accepted, since samples are always on the first axis.
     """
 
     def of_counts(self, counts: Outcomes) -> Array:

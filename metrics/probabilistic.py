@@ -68,7 +68,7 @@ class BinaryCrossEntropy(BinaryMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -93,7 +93,7 @@ class BinaryBrierScore(BinaryMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -122,7 +122,7 @@ class BinaryCalibrationError(CalibrationError, BinaryMetric):
         from_logits: Whether inputs are logits instead of probabilities.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.

@@ -166,7 +166,7 @@ class BinaryAUROC(BinaryArea, RocArea):
         from_logits: Whether inputs are logits, which matters with `bins` or two scores per target.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.
@@ -189,7 +189,7 @@ class BinaryAUPRC(BinaryArea, PrecisionRecallArea):
         from_logits: Whether inputs are logits, which matters with `bins` or two scores per target.
         mask_target: The target values that mean missing.
         soft_targets: Whether targets may lie between 0 and 1.
-        multilabel: Whether to refuse two scores for one target.
+        multilabel: Whether each score is for a label of its own, and never one of a pair.
         tasks: A count or names for the targets' last axis, to score each column and average.
         task_weights: A weight for each column.
         per_sample: Whether to score each row alone and average the rows.

@@ -121,11 +121,28 @@ def _of_heads(paths: dict[str, Any], heads: Any, members: Sequence[Member]) -> d
 
 
 def _refuse_unused(options: Any, heads: Any, members: Sequence[Member]) -> None:
+    _refuse_unmasked(options, members)
+    for head in heads or ():
+        own = [member for member in members if member.head[:1] == (str(head),)]
+        _refuse_unmasked((options or {}).get(head), own)
     lists = [naming.option_names(cls) for cls in {type(member.metric) for member in members}]
     taken = {name for names in lists for name in ((options or ()) if names is None else names)}
     for option, value in (options or {}).items():
         if value is not None and option not in {*taken, *_HOW_TO_READ, *(heads or ())}:
             raise ValueError(f"None of the chosen metrics has the option {option!r}. Remove it.")
+
+
+def _refuse_unmasked(options: Any, members: Sequence[Member]) -> None:
+    """Regression would score a marker of missing targets as a number. A preset's is no marker."""
+    own = options if isinstance(options, Mapping) else {}
+    if [*naming.as_list(own.get("mask_target", ()))] in ([], [None], [-1, -100]):
+        return
+    kinds = {getattr(member.metric, "kind", None) for member in members} - {None}
+    if kinds and kinds <= {"regression", "spectral"}:
+        raise ValueError(
+            "mask_target drops class labels, and regression metrics would ignore it. Remove it, "
+            "and make missing targets NaN, or return a `mask` that is false for them."
+        )
 
 
 def _assuming_logits(

@@ -51,7 +51,8 @@ def text_in(head: HeadResults, cut: float, from_logits: bool) -> str:
 def place(head: HeadResults, statistic: BinaryCounts) -> str:
     """Where some counts were taken."""
     if isinstance(cut := statistic.threshold, float | int):
-        return f"threshold {text_in(head, cut, statistic.from_logits)}"
+        text = f"threshold {text_in(head, cut, statistic.from_logits)}"
+        return f"the tuned {text}" if statistic == head.tuned else text
     return f"each task's {'tuned ' * (statistic == head.tuned)}threshold"
 
 

@@ -315,3 +315,17 @@ def test_a_near_miss_among_the_outputs_is_pointed_out():
 def test_wrong_options_name_their_cause(options, error, message):
     with pytest.raises(error, match=message):
         MetricMonitor(**options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("regression", {"mask_target": -999}),
+        ({"a": "binary", "b": "regression"}, {"b": {"mask_target": [-1]}}),
+    ],
+)
+def test_a_marker_that_regression_would_score_is_refused(kind, options):
+    with pytest.raises(ValueError, match="make missing targets NaN"):
+        MetricMonitor(kind=kind, options=options)
+    shared = MetricMonitor(kind={"a": "binary", "b": "regression"}, options={"mask_target": 255})
+    assert shared.specs["val"].metrics_of(("a",))[0].reader.mask_target == (255,)

@@ -66,7 +66,9 @@ def show(trainer: Trainer, fitted: Mapping[str, Any] | None = None) -> None:
     if any(line["guess"] is not None for line in lines.values()):
         legend = [f"constant: what the best constant guess gets on {judged[0].stage}."]
         if any(line["verdict"] == "unbeatable" for line in lines.values()):
-            legend.append("* Not judged: some constant is always perfect at it.")
+            legend.append(
+                "* A constant guess can always be perfect here, so it is no fair baseline."
+            )
         if any(line["verdict"] == "not clearly better" for line in lines.values()):
             legend.append("? Not clearly better: the interval holds the constant's score.")
         if any(line["is_estimate"] for line in lines.values()):

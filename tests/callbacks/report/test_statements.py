@@ -52,7 +52,9 @@ def test_a_confident_models_cut_off_and_curves():
     logits = logits + 2 * y + 10
     monitor = MetricMonitor(["cost", "recall"], kind="cost", options=LOGITS | {"matrix": MATRIX})
     findings, page = tuned(monitor, ThresholdTuner("cost"), (logits, y), (logits, y))
-    missed, chance = re.findall(r"(\d+) of \d+ positives missed at threshold ([\d.]+)", page)[1]
+    missed, chance = re.findall(
+        r"(\d+) of \d+ positives missed at the tuned threshold ([\d.]+)", page
+    )[0]
     matrix = sk.confusion_matrix(y, logits.double().sigmoid() > float(chance))
     drawn = charts(findings)
     assert (int(missed), drawn["tuned_confusion"]["data"]) == (matrix[1, 0], [matrix.tolist()])
