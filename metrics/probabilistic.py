@@ -268,7 +268,7 @@ def binary_surprise(cells: Cells, from_logits: bool) -> Array:
 
     def of_label(positive: Array) -> Array:
         if not from_logits:
-            negative = arrays.cast(~positive, str(cells.inputs.dtype).removeprefix("torch."))
+            negative = arrays.cast_like(~positive, cells.inputs)
             return -library(negative).log(abs(cells.inputs - negative))
         logits, flags = arrays.as_tensor(cells.inputs), arrays.as_tensor(positive)
         margin = logits * (flags.to(torch.uint8).to(logits.dtype) * 2 - 1)

@@ -135,6 +135,11 @@ def cast(array: Any, dtype: str) -> Array:
     return np.asarray(array, dtype)
 
 
+def cast_like(array: Any, like: Any) -> Array:
+    """The array in the dtype of another, which is of the same library."""
+    return array.to(like.dtype) if isinstance(array, Tensor) else np.asarray(array, like.dtype)
+
+
 def real(array: Array) -> Array:
     """The array in the widest float type of its device."""
     if type(array) is np.ndarray:

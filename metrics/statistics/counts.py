@@ -220,7 +220,7 @@ def decide(scores: Array, threshold: float | tuple[float, ...], from_logits: boo
     if len(threshold) != scores.shape[1]:
         raise ValueError(f"There are {len(threshold)} thresholds for {scores.shape[1]} tasks.")
     cuts = arrays.beside([_as_score(each, from_logits) for each in threshold], scores)
-    return scores > arrays.cast(cuts, str(scores.dtype).removeprefix("torch."))
+    return scores > arrays.cast_like(cuts, scores)
 
 
 def _as_score(probability: float, from_logits: bool) -> float:

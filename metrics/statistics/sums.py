@@ -38,8 +38,11 @@ class Mean(Statistic):
 
     def from_batch(self, cells: Cells) -> State:
         value = self.value(cells, *self.options)
-        total = cells.sum(*value) if isinstance(value, tuple) else cells.sum(value)
-        return {"total": total, "weight": cells.support}
+        factors = value if isinstance(value, tuple) else (value,)
+        return {"total": self._summed(cells, *factors), "weight": cells.support}
+
+    def _summed(self, cells: Cells, *factors: Array) -> Array:
+        return cells.sum(*factors)
 
     def finish(self, state: State) -> Array:
         return ratio(arrays.real(state["total"]), state["weight"])
@@ -58,10 +61,8 @@ class ErrorMean(Mean):
     shows_non_finite = True
     stored_key = Mean.stored_key
 
-    def from_batch(self, cells: Cells) -> State:
-        value = self.value(cells, *self.options)
-        total = cells.total(*value) if isinstance(value, tuple) else cells.total(value)
-        return {"total": total, "weight": cells.support}
+    def _summed(self, cells: Cells, *factors: Array) -> Array:
+        return cells.total(*factors)
 
 
 class LabelMean(Mean):
