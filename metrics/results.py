@@ -41,7 +41,7 @@ class Score:
             return
         self.support = float(_support(*overall).sum())
         if (by_class := metric.applied(metric.overall.by_class, summaries)) is not None:
-            spoilt = math.nan if np.any(census.get("nans", 0)) else 0
+            spoilt = math.nan if arrays.as_numpy(census.get("nans", 0)).any() else 0
             values = (mean_of_defined(by_class.T) + spoilt).tolist()
             if quantiles := getattr(metric, "quantile_names", None):
                 self.by_quantile = dict(zip(quantiles, values, strict=True))
@@ -62,7 +62,7 @@ def _support(census: Any, summary: Any, *_: Any) -> Any:
 
 
 def as_scores(members: Sequence[Member], summaries: Mapping[Name, list[Any]]) -> dict[Name, Score]:
-    """Each member's value alone, from its census and summaries on the host; NaN without them."""
+    """Each member's value alone, from its census and summaries; NaN without them."""
     found = {}
     for _, name, metric in members:
         score = found[name] = Score(metric, math.nan)

@@ -98,8 +98,7 @@ class Running:
 
     def scores(self, parts: bool = True) -> dict[Name, Score]:
         """By the keys that lead to each metric, its value, support and parts."""
-        snapshot = self.snapshot().to(None)
-        scores = snapshot.scores(parts)
+        scores = (snapshot := self.snapshot()).scores(parts)
         snapshot.check_doubts()
         return scores
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightmeter import naming
-from lightmeter.metrics.engine.backlog import Backlog, batches_of
+from lightmeter.metrics.engine.backlog import FETCHED, Backlog, batches_of
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.head import Member, Name, States
 from lightmeter.metrics.engine.means import Means
@@ -25,6 +25,9 @@ from lightmeter.metrics.storage import matching
 from lightmeter.metrics.tensordict import TensorDict
 
 __all__ = ["Member", "Name", "Snapshot"]
+
+_CPU = torch.device("cpu")
+_SORTED_ON_DEVICE = range(1 << 16, 1 << 22)  # kept scores
 
 
 class Snapshot(NamedTuple):
@@ -172,22 +175,27 @@ class Snapshot(NamedTuple):
         device = arrays.device_of(states)  # A user's code may leave its results anywhere.
         return self._with(name, arrays.moved(states, device) if device else states, device)
 
-    def _with_backlog(self, name: Name, backlog: Backlog) -> "Snapshot":
+    def _with_backlog(self, name: Name, backlog: Backlog, may_fetch: bool = False) -> "Snapshot":
         found, head = self, self.plan.heads[name]
-        batches = [(form, *form.join(copies)) for form, copies in batches_of(backlog)]
+        there = _CPU if may_fetch and backlog[0] <= FETCHED else None
+        batches = [(form, *form.join(copies, there)) for form, copies in batches_of(backlog)]
         for form, batch, readers in (
             padded(batches) if head.is_cellwise and batches[1:] else batches
         ):
-            found = found._with(name, head.reduce(batch, readers, form.block), form.device)
+            states = head.reduce(batch, readers, form.block)
+            found = found._with(name, states, arrays.home(there) if there else form.device)
         return found
 
-    def reduced(self) -> "Snapshot":
-        """The same, with nothing left waiting. Keep it, to do that work only once."""
+    def reduced(self, may_fetch: bool = False) -> "Snapshot":
+        """The same, with nothing left waiting. Keep it, to do that work only once.
+
+        If it `may_fetch` a few small batches to the host, it waits for the device.
+        """
         found, means = self, self.means
         if not (self.backlogs or means.waiting):
             return self
         for name, backlog in self.backlogs.items():
-            found = found._with_backlog(name, backlog)
+            found = found._with_backlog(name, backlog, may_fetch)
         means = means.reduced() if means.waiting else means
         return Snapshot(self.plan, found.states, found.device, {}, self.classes, means)
 
@@ -210,9 +218,9 @@ class Snapshot(NamedTuple):
         return Snapshot(*found[:4], other.classes | self.classes, self.means.merge(other.means))
 
     def to(self, device: torch.device | None) -> "Snapshot":
-        """The same on a device. For None, it is fetched to the host in one read."""
-        own = self.reduced() if self.backlogs or self.means.waiting else self
+        """The same on a device. For None, it is fetched to the host."""
         home = device and arrays.home(device)
+        own = self.reduced(may_fetch=home is None)
         if home is own.device is own.means.device is None:
             return own
         states, sums = arrays.moved([own.states, own.means.sums], home)
@@ -232,9 +240,17 @@ class Snapshot(NamedTuple):
         for name, states in self.reduced().states.items():
             self.plan.heads[name].check(states, tolerated)
 
+    @property
+    def _is_sorted_on_device(self) -> bool:
+        """Whether it keeps scores enough to repay the launches, and few enough to find room."""
+        if self.device is None or self.device.type in arrays.NO_FLOAT64_DEVICES:
+            return False
+        states = [state for own in self.states.values() for state in own.values() if state]
+        return sum(state.get("size", 0) for state in states) in _SORTED_ON_DEVICE
+
     def scores(self, parts: bool = True) -> dict[Name, Score]:
         """Each metric's `Score`, after raising for wrong values; with or without its `parts`."""
-        own = self.to(None)
+        own = self.reduced() if self._is_sorted_on_device else self.to(None)
         found: dict[Name, Score] = {}
         for name, head in self.plan.heads.items():
             head.check(states := own.states.get(name, {}))
@@ -303,7 +319,7 @@ class Snapshot(NamedTuple):
 
     def check_doubts(self, refused_from: float = math.inf) -> None:
         """Warn of data that is likely misread, such as labels of -1 and 1; raise, from so much."""
-        for name, states in self.to(None).states.items():
+        for name, states in self.reduced().states.items():
             for message, support in self.plan.heads[name].doubts(states):
                 if support >= refused_from:
                     raise ValueError(message)

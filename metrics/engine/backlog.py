@@ -23,6 +23,7 @@ _WAITING = {True: 1 << 21, False: 1 << 25}  # bytes of all of a head's copies
 _WHOLE = {True: 1 << 18, False: 1 << 20}  # bytes from which it may wait as its best classes
 _WIDE = {True: 64, False: 2}  # classes from which it does
 _BLOCK = {True: 1 << 19, False: 1 << 21}  # cells that are read at once
+FETCHED = 1 << 19  # bytes of a backlog that the host reduces sooner than a device gets its orders
 _BYTES_PER_COPY = 256  # its Python object and allocation
 
 # Its bytes in all, the backlog before its latest form, that form, the list of that form's copies,
@@ -59,7 +60,7 @@ class Form:
         self._constants = {k: v for k, v in batch.extras.items() if k not in self._names}
         tensors = [inputs, batch.targets, *map(batch.extras.__getitem__, self._names)]
         self._shapes = [(-1, *tensor.shape[row_axes:]) for tensor in tensors]
-        self._row_axes, self._scores = row_axes, {"dtype": inputs.dtype, "device": inputs.device}
+        self._row_axes, self._dtype = row_axes, inputs.dtype
         self.size, self.budget = 0, _WAITING[inputs.is_cpu]  # A size of 0 does not wait.
         size = sum(tensor.nbytes + _BYTES_PER_COPY for tensor in tensors)
         is_wide = size > _WHOLE[inputs.is_cpu] and inputs.numel() >= _WIDE[inputs.is_cpu] * cells
@@ -74,7 +75,7 @@ class Form:
         # Bytes are quicker to keep than a tensor is, but NumPy has no quick half precision.
         self._dtypes = None
         if not any(arrays.home(t.device) or t.dtype in arrays.HALF_PRECISION for t in tensors):
-            self._dtypes = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
+            self._dtypes = list(map(arrays.numpy_name, tensors))
         kinds = [(tensor.dtype, tensor.device) for tensor in (inputs, *tensors)]
         self.kinds = repr((kinds, self._names, self._constants))
         # Forms with equal keys differ only in how many rows they have.
@@ -103,8 +104,13 @@ class Form:
         copies = [tensor.detach().clone() for tensor in tensors[1:]]
         return [arrays.as_tensor(best), *copies, arrays.as_tensor(index)]
 
-    def join(self, copies: list[Any]) -> tuple[Batch, dict[Layout, list[Reader]]]:
-        """The copies of batches of this form's key as one batch, and its readers by layout."""
+    def join(
+        self, copies: list[Any], device: torch.device | None
+    ) -> tuple[Batch, dict[Layout, list[Reader]]]:
+        """The copies of batches of this form's key as one batch, and its readers by layout.
+
+        It is on the `device`, if one is given.
+        """
         ((layout, readers),), columns = self.readers.items(), []
         shapes = self._shapes if self._best_along is None else [(-1,), *self._shapes[1:], (-1,)]
         for at, shape in enumerate(shapes):
@@ -118,13 +124,15 @@ class Form:
                     copy if copy.ndim == len(shape) else copy.reshape(shape) for copy in column
                 ]
                 joined = torch.cat(parts) if len(parts) > 1 else parts[0]
+                joined = arrays.as_tensor(joined, device)
             columns.append(joined)
         extras = self._constants | dict(zip(self._names, columns[2:], strict=False))
         batch, rows = Batch(columns[0], columns[1], extras), len(columns[1])
         axis = layout.class_axis and layout.class_axis - self._row_axes + 1
         if self._best_along is not None:
             batch.memo[axis] = columns[0], columns[-1]
-            batch.inputs = torch.empty((), **self._scores).expand(rows, *self._shapes[0][1:])
+            scores = arrays.as_tensor(columns[0]).new_empty((), dtype=self._dtype)
+            batch.inputs = scores.expand(rows, *self._shapes[0][1:])
         shape = rows, *layout.shape[self._row_axes :]
         return batch, {Layout(shape, layout.classes, axis, *layout[3:]): readers}
 

@@ -14,6 +14,7 @@ from lightmeter.metrics.engine.shapes import Layout, aligned
 from lightmeter.metrics.kernels import arrays, checks, sums
 from lightmeter.metrics.kernels.arithmetic import ratio
 from lightmeter.metrics.kernels.arrays import library
+from lightmeter.metrics.kernels.pivots import less_pivots
 from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.kernels.rankings import Candidates
 
@@ -139,7 +140,7 @@ class Cells:
 
     def places(self, index: Array, size: int) -> Array:
         """Indices below `size`, moved to the stretch of that size which is their lane's."""
-        return index + self.lane_of_cells * size
+        return sums.paired(self.lane_of_cells, size, index)
 
     def histogram(self, index: Array, size: int, values: Array | None = None) -> Array:
         """The weight (times `values`) at each index below `size`, as (lanes, size)."""
@@ -152,19 +153,19 @@ class Cells:
             weights = library(index).broadcast_to(weights, index.shape)
         return sums.sums_by_index(index, self.lanes * size, weights).reshape(-1, size)
 
-    def centred(self, values: Array) -> tuple[Array, Array]:
-        """A pivot per lane, and the values less it: exactly 0 if dropped, or in a constant lane.
+    def centred(self, *matrices: Array) -> list[tuple[Array, Array]]:
+        """For each, a pivot per lane and the values less it: exactly 0 if dropped, or constant.
 
         The values must be 0 in dropped cells. They stay in float32 only if they will be summed so.
         """
-        is_plain = self.weight is self.lane is None and len(values)
-        values = values if is_plain and sums.sums_narrowly(values) else arrays.real(values)
-        if is_plain:
-            pivot, shifted = sums.less_pivot(values, self.valid)
-            return arrays.real(pivot), values if shifted is values else self.cleaned(shifted)
-        pivot = ratio(self.total(values), self.support)
-        pivot = pivot + ratio(self.sum(values - pivot[self.lane_of_cells]), self.support)
-        return pivot, self.cleaned(values - pivot[self.lane_of_cells])
+        if self.weight is self.lane is None and len(self.targets):
+            return less_pivots(matrices, self.valid)
+        return [self._less_mean(arrays.real(values)) for values in matrices]
+
+    def _less_mean(self, values: Array) -> tuple[Array, Array]:
+        mean = ratio(self.total(values), self.support)
+        mean = mean + ratio(self.sum(values - mean[self.lane_of_cells]), self.support)
+        return mean, self.cleaned(values - mean[self.lane_of_cells])
 
     @property
     def scores(self) -> Tensor:

@@ -7,7 +7,7 @@ from lightmeter.metrics.engine import shapes
 from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
-from lightmeter.metrics.engine.readers import Reader, is_index, is_present, signed_labels
+from lightmeter.metrics.engine.readers import Reader, as_index, is_present, signed_labels
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.kernels import arrays, checks, sums
 from lightmeter.metrics.kernels.arrays import library
@@ -57,7 +57,7 @@ class QueryReader(Reader):
         else:
             index = arrays.widened(cells.targets)
             cells.keep(is_present(index, self.mask_target))
-            cells.tally("bad_indices", ~is_index(index, count))
+            cells.tally("bad_indices", as_index(index, count) != index)
             gains = index.reshape(-1, 1) == arrays.arange(count, index)
         cells.census["lists"] = int(count > 1)
         # Groups change no query's ranking, so their reader shares it.

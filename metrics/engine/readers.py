@@ -16,8 +16,9 @@ from lightmeter.metrics.engine.batch import Batch
 from lightmeter.metrics.engine.cells import Cells
 from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.shapes import Layout
-from lightmeter.metrics.kernels import arrays, checks
+from lightmeter.metrics.kernels import arrays, checks, sums
 from lightmeter.metrics.kernels.argmax import best_class
+from lightmeter.metrics.kernels.arithmetic import clipped
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
 
@@ -119,7 +120,8 @@ class Reader:
             cells.weight = cells.cleaned(weight)
         if (scores := self.read_inputs(cells)) is not None:
             cells.census["nans"] = arrays.real(cells.count(scores != scores))
-            cells.census["infinities"] = arrays.real(cells.count(abs(scores) == math.inf))
+            if self.tasks or batch.differentiable:  # Only those leave out an undefined value.
+                cells.census["infinities"] = arrays.real(cells.count(abs(scores) == math.inf))
         if cells.valid is cells.weight is cells.lane is None:
             support = arrays.full(cells.lanes, len(cells.targets), cells.targets)
         else:
@@ -157,10 +159,10 @@ class Reader:
     @staticmethod
     def _read_groups(cells: Cells, groups: int) -> None:
         ids = arrays.widened(cells.extra("groups"))
-        known = is_index(ids, groups)
+        known = (index := as_index(ids, groups)) == ids
         cells.tally("bad_groups", ~known & (ids != -1))
         cells.keep(known)
-        cells.lane = _as_index(ids, known) * cells.tasks + arrays.arange(cells.tasks, ids)
+        cells.lane = sums.paired(index, cells.tasks, arrays.arange(cells.tasks, ids))
 
 
 @dataclass(frozen=True)
@@ -255,10 +257,9 @@ class ClassReader(Reader):
                     cells.keep(targets != ignored)
             return
         cells.keep(is_present(targets, self.mask_target))
-        known, large = is_index(targets, classes), targets >= classes
+        cells.labels, large = as_index(targets, classes), targets >= classes
         cells.tally("large_labels", large)
-        cells.tally("bad_labels", ~(known | large))
-        cells.labels = _as_index(targets, known)
+        cells.tally("bad_labels", (cells.labels != targets) ^ large)
 
     def _read_shares(self, cells: Cells) -> None:
         """A row is missing if it holds NaN, or nothing but a negative label that is ignored."""
@@ -278,9 +279,8 @@ class ClassReader(Reader):
         if axis is None:
             cells.inputs = predicted = arrays.widened(cells.matrix(batch.inputs))
             if not checks.known_within(predicted, 0, cells.layout.classes - 1):
-                known = is_index(predicted, cells.layout.classes)
-                cells.tally("bad_predictions", ~known)
-                cells.inputs = _as_index(predicted, known)
+                cells.inputs = as_index(predicted, cells.layout.classes)
+                cells.tally("bad_predictions", cells.inputs != predicted)
             return None
         is_in_range = not self.probabilities or checks.known_probabilities(batch.inputs)
         if cells.is_trusted and is_in_range:
@@ -328,13 +328,10 @@ def is_present(targets: Array, mask_target: tuple[int, ...]) -> Array:
     return present if checks.known_finite(targets) else present & (targets == targets)
 
 
-def is_index(values: Array, size: int) -> Array:
-    """Which values are whole numbers from 0, and below `size`."""
-    within = (values >= 0) & (values < size)
-    return within & (values == values.round()) if arrays.is_floating(values) else within
-
-
-def _as_index(values: Array, known: Array) -> Array:
-    if arrays.is_floating(values):
-        return arrays.cast(library(values).where(known, values, 0), "int64")
-    return values * known
+def as_index(values: Array, size: int) -> Array:
+    """The values as indices below `size`. One that was no such index comes out changed."""
+    index = clipped(values, 0, size - 1)
+    if arrays.is_floating(index):
+        # A float may round up the last index of very many.
+        return clipped(arrays.cast(library(index).nan_to_num(index), "int64"), 0, size - 1)
+    return index

@@ -83,14 +83,14 @@ class RowCells(Cells):
 
     def by_lane(self, values: Array, times: Array | None = None) -> Array:
         shape = *self.by_row[:2], math.prod(values.shape[1:])
-        found = sums.row_sums(
-            values.reshape(shape), None if times is None else times.reshape(shape)
-        )
+        by_row = values.reshape(shape)
+        factor = by_row if times is values else None if times is None else times.reshape(shape)
+        found = sums.row_sums(by_row, factor)
         return found.reshape(self.lanes, *values.shape[2:])
 
     def places(self, index: Array, size: int) -> Array:
         by_row = index.reshape(*index.shape[:-2], *self.by_row)
-        return (by_row + self._lanes_by_row() * size).reshape(index.shape)
+        return sums.paired(self._lanes_by_row(), size, by_row).reshape(index.shape)
 
 
 class Rows:

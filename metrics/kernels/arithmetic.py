@@ -19,7 +19,9 @@ def ratio(numerator: Any, denominator: Any, empty: float = 0.0, eps: float = 0.0
     if type(defined) is np.ndarray and np.count_nonzero(defined) == defined.size:
         return numerator / denominator
     xp = library(defined)
-    return xp.where(defined, numerator / xp.where(defined, denominator, 1), empty)
+    if xp is np or denominator.requires_grad or getattr(numerator, "requires_grad", False):
+        denominator = xp.where(defined, denominator, 1)  # or there is a warning, or a NaN gradient
+    return xp.where(defined, numerator / denominator, empty)
 
 
 def root(value: Array) -> Array:

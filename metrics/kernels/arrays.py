@@ -140,6 +140,11 @@ def cast_like(array: Any, like: Any) -> Array:
     return array.to(like.dtype) if isinstance(array, Tensor) else np.asarray(array, like.dtype)
 
 
+def numpy_name(tensor: Tensor) -> str:
+    """What NumPy calls its dtype."""
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def real(array: Array) -> Array:
     """The array in the widest float type of its device."""
     if type(array) is np.ndarray:
@@ -219,12 +224,13 @@ def moved(tree: Any, device: torch.device | None) -> Any:
         return tree
     # A single number is contiguous whatever its stride, but cannot then be viewed as bytes.
     raw = [t.contiguous().as_strided([t.numel()], [1]).view(torch.uint8) for t in tensors]
-    pieces = iter(torch.split(torch.cat(raw).cpu(), [len(piece) for piece in raw]))
+    fetched = torch.cat(raw).cpu().numpy()
+    spans = itertools.pairwise(itertools.accumulate((t.nbytes for t in tensors), initial=0))
 
     def unpack(array: Array) -> Array:
         if not isinstance(array, Tensor):
             return array
-        return next(pieces).clone().view(array.dtype).reshape(array.shape).numpy()
+        return fetched[slice(*next(spans))].copy().view(numpy_name(array)).reshape(array.shape)
 
     return map_arrays(unpack, tree)
 

@@ -85,25 +85,32 @@ def stable_order(values: Any) -> Array:
 def sort_into_runs(scores: Array, lane: Array, lanes: int) -> Runs:
     """Sort flat arrays of scores and their lanes."""
     xp, order = library(scores), falling_order(scores, lane, lanes)
-    scores, lane = scores[order], lane[order]
-    starts = (scores[1:] != scores[:-1]) | (lane[1:] != lane[:-1])
+    scores = scores[order]
+    starts = scores[1:] != scores[:-1]
+    if lanes > 1:
+        lane = lane[order]
+        starts |= lane[1:] != lane[:-1]
     run = xp.concatenate([xp.zeros_like(order[:1]), starts.cumsum(0)])
-    run_lane, run_score = xp.full_like(lane, lanes - 1), xp.zeros_like(scores)
-    run_lane[run], run_score[run] = lane, scores
+    run_score = xp.zeros_like(scores)
+    run_score[run] = scores
+    if lanes == 1:
+        return Runs(order, run, lane, run_score)
+    run_lane = xp.full_like(lane, lanes - 1)
+    run_lane[run] = lane
     return Runs(order, run, run_lane, run_score)
 
 
 def cumulative(weights: Array, lane: Array, lanes: int) -> tuple[Array, Array]:
     """Running sums that restart with each lane, and each lane's total."""
-    totals = sums.sums_by_index(lane, lanes, weights)
-    return weights.cumsum(0) - (totals.cumsum(0) - totals)[lane], totals
+    running, totals = weights.cumsum(0), sums.sums_by_index(lane, lanes, weights)
+    return running if lanes == 1 else running - (totals.cumsum(0) - totals)[lane], totals
 
 
 def curve_of_steps(lane: Array, lanes: int, step_tp: Array, step_fp: Array) -> Curve:
     """The curve through steps that are ordered by lane, then by falling score."""
     tp, positives = cumulative(step_tp, lane, lanes)
     fp, negatives = cumulative(step_fp, lane, lanes)
-    return Curve(lane, step_tp, step_fp, tp, fp, positives, negatives)
+    return Curve(lane if lanes > 1 else None, step_tp, step_fp, tp, fp, positives, negatives)
 
 
 def curve_of_cells(cells: Scored) -> Curve:
@@ -121,7 +128,7 @@ def curve_of_cells(cells: Scored) -> Curve:
         lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
         runs = sort_into_runs(scores.reshape(-1), lane, lanes)
         step_tp, step_fp = (
-            runs.sum((arrays.real(flags) if weight is None else flags * weight).reshape(-1))
+            arrays.real(runs.sum((flags if weight is None else flags * weight).reshape(-1)))
             for flags in (positive, negative)
         )
         curve = curve_of_steps(runs.lane, lanes, step_tp, step_fp)

@@ -12,7 +12,7 @@ from lightmeter.metrics.kernels import arrays
 from lightmeter.metrics.kernels.protocol import Array
 
 BLAS_THREADS = 10_000  # From here NumPy's BLAS wakes threads of its own, to compete with torch's.
-_MANY = 8192  # cells, from which it pays to prepare a sum
+MANY = 8192  # cells, from which it pays to prepare a sum
 _RUN = 128  # terms that are added in float32, which errs by up to 1.5e-7 of their size
 _PLACES, _COPIES = 1 << 18, 1 << 12  # the most that a sum by index is spread over
 
@@ -56,7 +56,7 @@ def sums_narrowly(values: Any) -> bool:
     return (
         type(values) is np.ndarray
         and values.dtype == np.float32
-        and values.size == len(values) >= _MANY
+        and values.size == len(values) >= MANY
     )
 
 
@@ -68,6 +68,8 @@ def column_sums(values: Any, factor: Any = None) -> Array:
     if type(values) is not np.ndarray:
         if values.dtype == torch.bool:
             return _counts(values)
+        if factor is not None and values.shape[1] == 1 and values.dtype == factor.dtype:
+            return values.reshape(-1).dot(factor.reshape(-1))[None]
         return (values if factor is None else values * factor).sum(0)
     rows, columns = values.shape
     if columns == 1:
@@ -111,6 +113,8 @@ def row_sums(values: Any, factor: Any = None) -> Array:
     if type(values) is not np.ndarray:
         if values.dtype == torch.bool:
             return _counts(values.transpose(0, 1))
+        if factor is values:
+            return torch.linalg.vector_norm(values, dim=1).square()
         return (values if factor is None else values * factor).sum(1)
     if values.dtype.kind == "b":
         return np.add.reduce(values, 1, np.uint16).astype(np.int64)
@@ -145,36 +149,19 @@ def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
         weights = index.new_ones(()).expand_as(index)
     weights = (weights.long() if is_count else arrays.real(weights)).reshape(-1)
     index = index.reshape(-1)
-    copies = min(min(_PLACES, len(index) // 4) // max(size, 1), _COPIES)
-    if copies < 2 or len(index) < _MANY:
+    if len(index) < MANY or size > min(_PLACES, len(index) // 4) // 2:
         return weights.new_zeros(size).scatter_add_(0, index, weights)
     # A GPU's additions to one address take turns, so neighbours add to different copies of it.
-    found, end = weights.new_zeros(copies * size), len(index) - len(index) % copies
-    starts = torch.arange(0, len(found), size, device=index.device)
-    for part in slice(end), slice(end, None):
-        if len(own := index[part]):
-            places = own.view(-1, min(copies, len(own))) + starts[: len(own)]
-            found.scatter_add_(0, places.view(-1), weights[part])
-    return found.view(copies, size).sum(0)
+    copies = min(1 << (min(_PLACES, len(index) // 4) // size).bit_length() - 1, _COPIES)
+    found, end = weights.new_zeros(size, copies), len(index) - len(index) % copies
+    found.scatter_add_(0, index[:end].view(-1, copies), weights[:end].view(-1, copies))
+    if end < len(index):
+        found.scatter_add_(0, index[None, end:], weights[None, end:])
+    return found.sum(1)
 
 
-def less_pivot(values: Any, valid: Any) -> tuple[Array, Array]:
-    """A pivot for each column, and the values less it. A constant column's is that constant."""
-    if valid is None:
-        pivot = values[0] * 1
-    else:
-        at = arrays.cast(valid, "uint8").argmax(0), arrays.arange(values.shape[1], values)
-        pivot = filled(values[at], valid[at])
-    if type(values) is np.ndarray and len(values) >= _MANY:
-        # Some of the values tell the mean, about which least will cancel.
-        some = slice(None, None, len(values) // 64 | 1)
-        sample = values[some] - pivot if valid is None else (values[some] - pivot) * valid[some]
-        shift = np.add.reduce(sample) / (
-            len(sample) if valid is None else valid[some].sum(0).clip(1)
-        )
-        pivot = (pivot + shift).astype(values.dtype)
-        if (
-            12 * pivot * pivot < np.add.reduce(sample * sample) / len(sample) - shift * shift
-        ).all():
-            return pivot * 0, values  # They are near enough to 0, for their spread.
-    return pivot, arrays.on_all_cores(operator.sub, values, pivot)
+def paired(major: Any, size: int, minor: Any) -> Array:
+    """`major * size + minor`: one index for two, of which the second is below `size`."""
+    return (
+        torch.add(minor, major, alpha=size) if isinstance(major, Tensor) else major * size + minor
+    )

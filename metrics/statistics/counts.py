@@ -11,7 +11,7 @@ from lightmeter.metrics.engine.keys import Key
 from lightmeter.metrics.engine.readers import ClassReader
 from lightmeter.metrics.engine.shapes import Layout
 from lightmeter.metrics.engine.statistic import State, Statistic
-from lightmeter.metrics.kernels import arrays
+from lightmeter.metrics.kernels import arrays, sums
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
 from lightmeter.metrics.maths import sigmoid
@@ -130,7 +130,7 @@ class ClassCounts(Statistic):
             misses, hits = (pairs * (each[:, None] != each)).sum(2), pairs[:, each, each]
             outcomes = library(pairs).concatenate([misses, hits], 1)
             return {"outcomes": outcomes, "predicted": pairs.sum(1)}
-        outcome = cells.labels + (cells.inputs == cells.labels) * classes
+        outcome = sums.paired(cells.inputs == cells.labels, classes, cells.labels)
         return {
             "outcomes": cells.histogram(outcome, 2 * classes),
             "predicted": cells.histogram(cells.inputs, classes),
@@ -183,7 +183,7 @@ class PairCounts(Statistic):
 
 def _pairs(cells: Cells) -> Array:
     classes = cells.layout.classes
-    pairs = cells.histogram(cells.labels * classes + cells.inputs, classes * classes)
+    pairs = cells.histogram(sums.paired(cells.labels, classes, cells.inputs), classes * classes)
     return pairs.reshape(-1, classes, classes)
 
 

@@ -80,7 +80,7 @@ class Moments(Statistic):
 
 
 def _co_moments(cells: Cells, inputs: Array, targets: Array) -> CoMoments:
-    (x_pivot, x), (y_pivot, y) = cells.centred(inputs), cells.centred(targets)
+    (x_pivot, x), (y_pivot, y) = cells.centred(inputs, targets)
     weight, sx, sy = arrays.real(cells.support), cells.total(x), cells.total(y)
     divisor = weight + (weight == 0)
     dx, dy = sx / divisor, sy / divisor

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from lightmeter import metrics as m
-from lightmeter.metrics import Bootstrap, Running, cost
+from lightmeter.metrics import Bootstrap, Running, Snapshot, cost
 from lightmeter.metrics.cost.strategies.empirical import Empirical
+from lightmeter.metrics.statistics import Kept
 from tests.metrics.catalogue import REGISTERED, Case, cases
 from tests.metrics.oracles import assert_same, numbers
 
@@ -16,6 +17,11 @@ every_metric = pytest.mark.parametrize("cls", REGISTERED, ids=lambda cls: cls.__
 # Of metrics that gather alike, one will do for what happens before a formula.
 GATHERERS = {tuple(Case(cls, {}).metric().overall.statistics()): cls for cls in REGISTERED}
 every_statistic = pytest.mark.parametrize("cls", GATHERERS.values(), ids=lambda cls: cls.__name__)
+KEEPING = [
+    cls
+    for cls in REGISTERED
+    if any(isinstance(s, Kept) for s in Case(cls, {}).metric().statistics())
+]
 LARGE = 300_000  # too many rows to be put aside
 
 
@@ -59,6 +65,30 @@ def test_updates_never_wait_and_give_the_values_of_the_cpu(gpu, deterministic, c
     assert_same(
         there.average, m.MetricStack(it=case.metric())(**batch).it
     )  # of one lane, and with weights
+
+
+@pytest.mark.parametrize("cls", KEEPING, ids=lambda cls: cls.__name__)
+def test_many_kept_scores_are_sorted_on_the_device(gpu, deterministic, cls, monkeypatch):
+    monkeypatch.setattr("lightmeter.metrics.snapshot._SORTED_ON_DEVICE", range(1, 1000))
+    for case in Case(cls, {}), [each for each in cases(cls) if "bins" not in each.options][-1]:
+        batch = case.batch(16) | {"groups": torch.arange(16) % 3 - 1}
+        there, here = Running(case.metric(), groups=2), Running(case.metric(), groups=2)
+        here.update(**batch)
+        there.update(**on(gpu.device, batch))
+        assert there.snapshot()._is_sorted_on_device
+        assert_same(parts(there), parts(here))
+
+
+@every_statistic
+def test_small_batches_are_fetched_and_then_reduced_like_those_of_the_cpu(gpu, cls):
+    case = Case(cls, {})
+    there = here = Snapshot.empty(case.metric().members())
+    for batch in case.batch(16), plain(case.batch(9, 1)), case.batch(16, 2, torch.bfloat16):
+        moved = on(gpu.device, batch)
+        here = here.updated(batch.pop("inputs"), batch.pop("targets"), batch)
+        there = there.updated(moved.pop("inputs"), moved.pop("targets"), moved)
+    assert there.to(None).device is None
+    assert_same(there.scores()[()].value, here.scores()[()].value)
 
 
 @every_metric
