@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import bare
 from benchmarks.harness import Comparison, elsewhere, race
 from lightmeter.metrics import cost
 
@@ -47,10 +48,10 @@ def comparisons(workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Compariso
         return
     with tempfile.TemporaryDirectory() as folder:
         for workload in workloads:
-            yield _compare(python, Path(folder) / "rows.npz", *workload)
+            yield from _compare(python, Path(folder) / "rows.npz", *workload)
 
 
-def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Comparison:
+def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Iterator[Comparison]:
     random = np.random.default_rng(0)
     labels = (random.random(rows) < 0.3).astype(np.int64)
     scores = 1 / (1 + np.exp(1 - 1.5 * labels - random.normal(size=rows)))
@@ -63,6 +64,12 @@ def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Co
             return [metric(labels, scores, **parameters) for _ in range(calls)]
 
         np.testing.assert_allclose(ours(), theirs(), rtol=1e-6)
-        seconds = race({"ours": ours, "peer": theirs})
-    workload = f"{name}, {rows:,} rows"
-    return Comparison(workload, seconds["ours"] / calls, seconds["peer"] / calls, "empulse", target)
+        runners = {f"{name}, {rows:,} rows": ours, "peer": theirs}
+        if name == "empc_score":
+            runners[f"limit: only the hull, {rows:,} rows"] = lambda: [
+                bare.hull(labels, scores) for _ in range(calls)
+            ]
+        times = race(runners)
+    peer = times.pop("peer")
+    for workload, seconds in times.items():
+        yield Comparison(workload, seconds / calls, peer / calls, "empulse", target)

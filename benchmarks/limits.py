@@ -1,4 +1,4 @@
-"""How fast Python can be where we miss a target: bare code, with no checks, masks or state."""
+"""How fast Python can be where we miss a target: bare code in our place, against the same peers."""
 
 import functools
 import itertools
@@ -6,69 +6,56 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from benchmarks import metrics
+from benchmarks import bare, metrics, rows
 from benchmarks.harness import Comparison
 from benchmarks.metrics import ERRORS, FOUR, LARGE, against_fastest, batches
 from benchmarks.peers import Problem
 
 
-def squared_error(x: Tensor, y: Tensor) -> object:
-    return float(((error := x - y) * error).sum())
-
-
-def four_errors(x: Tensor, y: Tensor) -> object:
-    """A dot product is quicker than a product's sum, but loses digits on values that repeat."""
-    error = x - y
-    sums = [x.sum(), y.sum(), error.abs().sum()]
-    sums += [(a * b).sum() for a, b in ((error, error), (x, x), (y, y), (x, y))]
-    return list(map(float, sums))
-
-
-def cross_entropy(x: Tensor, y: Tensor) -> object:
-    return float((x - x.gather(1, y[:, None])).exp_().sum(1).log().sum())
-
-
-def copied(x: Tensor, y: Tensor) -> object:
-    """The caller may reuse its tensors, so this is the least that an update can do."""
-    return x.numpy(force=True).tobytes(), y.numpy(force=True).tobytes()
-
-
-def _fed(bare: Callable[..., object], data: list[Any]) -> object:
-    return list(itertools.starmap(bare, data))
+def _fed(code: Callable[..., object], data: list[Any]) -> Callable[[], object]:
+    return lambda: list(itertools.starmap(code, data))
 
 
 def comparisons() -> Iterator[Comparison]:
     torch.manual_seed(0)
-    for workload, bare, problem, count, rows, target in [
-        (
-            "4 regression metrics, 1.3 million",
-            four_errors,
-            Problem("regression", ERRORS),
-            10,
-            LARGE,
-            2,
-        ),
-        ("MSE, 14,000", squared_error, Problem("regression", ("mse",)), 32, 14_000, 1),
-        ("MSE, 700,000", squared_error, Problem("regression", ("mse",)), 4, 700_000, 1),
-        (
-            "copying for 4 regression metrics, 48",
-            copied,
-            Problem("regression", ERRORS),
-            1000,
-            48,
-            20,
-        ),
-        ("copying for 4 binary metrics, 48", copied, Problem("binary", FOUR), 1000, 48, 30),
+    errors, mse = Problem("regression", ERRORS), Problem("regression", ("mse",))
+    binary, few, many = (
+        Problem("binary", FOUR),
+        *(Problem("multiclass", FOUR, n) for n in (14, 1000)),
+    )
+    for workload, code, problem, count, size, target in [
+        ("copying for 4 multiclass metrics, 48 x 14", bare.copied, few, 1000, 48, 8),
+        ("copying for 4 binary metrics, 48", bare.copied, binary, 1000, 48, 30),
+        ("copying for 4 regression metrics, 48", bare.copied, errors, 1000, 48, 20),
+        ("best classes for 4 metrics, 320 x 1000", bare.best_class, many, 100, 320, 10),
+        ("4 regression metrics, 1.3 million", bare.four_errors, errors, 10, LARGE, 2),
+        ("4 binary metrics, 1.3 million", bare.binary_counts, binary, 10, LARGE, 12),
+        ("streamed MSE, 14,000", bare.squared_error, mse, 32, 14_000, 1),
+        ("streamed MSE, 700,000", bare.squared_error, mse, 4, 700_000, 1),
     ]:
-        data = batches(problem.family, count, rows)
-        runners = problem.streams(data) | {"ours": functools.partial(_fed, bare, data)}
+        data = batches(problem.family, count, size, problem.classes)
+        runners = problem.streams(data) | {"ours": _fed(code, data)}
         yield against_fastest(f"limit: {workload}", runners, target)
-    for rows, classes in metrics.LOGITS:
-        data = metrics.logits(rows, classes)
+    for name, code, problem in (
+        ("MSE", bare.squared_error, mse),
+        ("F1", bare.binary_counts, Problem("binary", ("f1",))),
+    ):
+        data = batches(problem.family, 1, 14_000) * 8
+        runners = problem.calls(*data[0], times=8) | {"ours": _fed(code, data)}
+        yield against_fastest(f"limit: direct {name}, 14,000", runners, 0.8)
+
+    data = batches("binary", 30, 80_000)
+    runners = Problem("binary", ("auroc", "auprc")).streams(data)
+    runners["ours"] = functools.partial(bare.areas, data)
+    yield against_fastest("limit: AUROC and AUPRC, 2.4 million", runners, 20)
+    for size, classes in metrics.LOGITS:
+        data = metrics.logits(size, classes)
         runners = {
-            "ours": functools.partial(_fed, cross_entropy, data),
+            "ours": _fed(bare.cross_entropy, data),
             "torch's loss": functools.partial(metrics.plain_loss, data),
         }
-        yield against_fastest(f"limit: cross-entropy, {rows:,} x {classes}", runners, 1)
+        yield against_fastest(f"limit: cross-entropy, {size:,} x {classes}", runners, 1)
+    data = rows.images()
+    runners = rows.psnr(data) | {"ours": _fed(bare.psnr, data)}
+    yield against_fastest("limit: PSNR, 16 x 3 x 128 x 128", runners, 1)

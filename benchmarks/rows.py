@@ -76,14 +76,20 @@ def _dice() -> Iterator[Comparison]:
         ours, workload = times.pop("ours"), "Dice, " + " x ".join(map(str, shape))
         for peer, seconds in times.items():
             yield Comparison(workload, ours, seconds, peer, 5 if peer == "MONAI" else 10)
-    data = [tuple(on_device(torch.rand(16, 3, 128, 128)) for _ in range(2))] * 10
-    runners = {
+    yield against_fastest("PSNR, 16 x 3 x 128 x 128", psnr(images()), 1)
+
+
+def images() -> Batches:
+    return [tuple(on_device(torch.rand(16, 3, 128, 128)) for _ in range(2))] * 10
+
+
+def psnr(data: Batches) -> dict[str, Callable[[], object]]:
+    return {
         "ours": _ours(metrics.PSNR(data_range=1), data),
         "torchmetrics": _theirs(
             lambda: image.PeakSignalNoiseRatio(1.0, dim=(1, 2, 3)), data, lambda *pair: pair
         ),
     }
-    yield against_fastest("PSNR, 16 x 3 x 128 x 128", runners, 1)
 
 
 def _lists(count: int, queries: int, candidates: int) -> Batches:

@@ -3,6 +3,7 @@
 TorchRec needs an old torchmetrics, and so an environment whose Python is named by TORCHREC_PYTHON.
 """
 
+import functools
 import os
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from benchmarks import bare
 from benchmarks.harness import Comparison, elsewhere, race
 from lightmeter.metrics import Running
 from lightmeter.metrics.kinds import stack_of
@@ -57,7 +59,10 @@ def comparisons() -> Iterator[Comparison]:
     data = list(zip(scores, labels, weights, strict=True))
     with tempfile.NamedTemporaryFile() as file:
         torch.save(data, file.name)
-        for names in ["auroc"], ["cross_entropy", "accuracy"]:
+        for names, code in (
+            (["auroc"], bare.weighted_auroc),
+            (["cross_entropy", "accuracy"], bare.weighted_loss_and_accuracy),
+        ):
 
             def ours(names: list[str] = names) -> float:
                 running = Running(stack_of(names, "binary", {"tasks": TASKS}))
@@ -66,7 +71,11 @@ def comparisons() -> Iterator[Comparison]:
                 return sum(running.average.values())
 
             with elsewhere(python, PEER, file.name, *names) as theirs:
-                np.testing.assert_allclose(ours(), theirs(), rtol=1e-4)
-                times = race({"ours": ours, "peer": theirs})
-            workload = f"{' and '.join(names)}, {ROWS:,} x {TASKS} weighted tasks"
-            yield Comparison(workload, *times.values(), "TorchRec", 3)
+                np.testing.assert_allclose([ours(), code(data)], theirs(), rtol=1e-4)
+                times = race({"": ours, "limit: ": functools.partial(code, data), "peer": theirs})
+            workload, peer = (
+                f"{' and '.join(names)}, {ROWS:,} x {TASKS} weighted tasks",
+                times.pop("peer"),
+            )
+            for prefix, seconds in times.items():
+                yield Comparison(prefix + workload, seconds, peer, "TorchRec", 3)

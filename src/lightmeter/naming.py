@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 from typing_extensions import Self
 
 _T = TypeVar("_T")
+_OF_TORCHMETRICS = {"ignore_index": "mask_target", "num_labels": "tasks", "num_outputs": "tasks"}
 
 # For a choice among names. Editors offer the exact ones, and LightningCLI, which reads annotations
 # at run time, must not refuse another spelling.
@@ -53,7 +54,8 @@ def refuse_unknown(owner: str, options: Iterable[str], known: Collection[str]) -
     """Raise `TypeError` for a misspelt option."""
     for option in options:
         if option not in known:
-            raise TypeError(f"{owner} has no option {option!r}. {suggestion(option, known)}")
+            meant = ours if (ours := _OF_TORCHMETRICS.get(option, "")) in known else option
+            raise TypeError(f"{owner} has no option {option!r}. {suggestion(meant, known)}")
 
 
 def option_names(cls: type) -> list[str] | None:

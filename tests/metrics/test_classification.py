@@ -174,6 +174,8 @@ def test_options_as_people_type_them():
     assert m.MSE(tasks="tox, sol").task_names == ("tox", "sol")
     with pytest.raises(TypeError, match="Did you mean 'from_logits'"):
         m.BinaryF1(from_logit=True)
+    with pytest.raises(TypeError, match="Did you mean 'mask_target'"):
+        m.BinaryF1(ignore_index=255)
     with pytest.raises(ValueError, match="Did you mean 'weighted'"):
         m.CategoricalF1(average="weighed")
     with pytest.raises(ValueError, match="threshold must be a number from 0 to 1"):

@@ -94,6 +94,14 @@ def test_cross_entropy_is_precise_however_wrong_the_model_is(offset, scale, dtyp
     assert streamed(metric, logits, labels) == approx(-chances[:-1].mean(), rel=1e-6)
 
 
+@pytest.mark.parametrize("peak", [9.3, 17])
+def test_perplexity_keeps_the_small_terms_of_a_vocabulary_when_no_error_averages_out(peak, backend):
+    logits = torch.zeros(50_257).index_fill(0, torch.tensor(0), peak)
+    expected = 1 / special.softmax(logits.double().numpy())[0]
+    found = streamed(m.Perplexity(from_logits=True), logits.expand(8, -1), torch.zeros(8).long())
+    assert found == approx(expected, rel=1e-6)
+
+
 @pytest.mark.parametrize("levels", [7, 1 << 20])
 def test_weighted_areas_of_tasks_with_ties_gaps_and_a_batch_without_weights(levels):
     random = np.random.default_rng(levels)

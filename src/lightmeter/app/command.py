@@ -6,6 +6,22 @@ import sys
 import hydra
 from omegaconf import DictConfig
 
+HELP = """\
+lightmeter train: fit, test and print the results.
+
+  lightmeter train experiment=digits trainer.max_epochs=3
+  lightmeter train -m experiment=digits model.lr=0.001,0.01
+  lightmeter train model._target_=mine.Model data._target_=mine.Data callbacks=lightmeter/binary
+
+experiment=            digits, multitask, screening, segmentation, vae, language
+callbacks=lightmeter/  binary, multiclass, multilabel, regression, multitask, spectral, cost,
+                       segmentation, binary_segmentation, retrieval, multihead, loss;
+                       in a list with one of those: best, threshold, report, recorder, model
+logger=lightmeter/     mlflow, tensorboard, both; '~logger' for none
+
+Override any key below, or add one with +key=value. --hydra-help lists Hydra's own flags.
+"""
+
 
 def main() -> None:
     """Run Hydra on the arguments after `train`."""
@@ -19,5 +35,10 @@ def main() -> None:
         sys.argv = command  # Lightning starts the other ranks by repeating it.
         return train(config)
 
-    sys.argv = [command[0], *command[2:]]
+    arguments = command[2:]
+    if {"-h", "--help"}.intersection(arguments):  # Hydra's own would first list every config group.
+        print(HELP)
+        left_out = "-h", "--help", "-m", "--multirun"
+        arguments = [*(each for each in arguments if each not in left_out), "--cfg", "job"]
+    sys.argv = [command[0], *arguments]
     job()

@@ -32,20 +32,3 @@ trainer:
 hydra:
   job:
     chdir: false
-  help:
-    template: |
-      lightmeter train: fit, test and print the results.
-
-        lightmeter train experiment=digits trainer.max_epochs=3
-        lightmeter train -m experiment=digits model.lr=0.001,0.01
-        lightmeter train model._target_=mine.Model data._target_=mine.Data callbacks=lightmeter/binary
-
-      experiment=            digits, multitask, screening, segmentation, vae, language
-      callbacks=lightmeter/  binary, multiclass, multilabel, regression, multitask, spectral, cost,
-                             segmentation, binary_segmentation, retrieval, multihead, loss;
-                             in a list with one of those: best, threshold, report, recorder, model
-      logger=lightmeter/     mlflow, tensorboard, both; '~logger' for none
-
-      Override any key below, or add one with +key=value. --hydra-help lists Hydra's own flags.
-
-      $CONFIG
