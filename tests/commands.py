@@ -7,28 +7,39 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests import warm
+
 ROOT = Path(__file__).parents[1]
 PYTHONPATH = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])  # as conftest.py set it
 LIGHTMETER = str(Path(sys.executable).with_name("lightmeter"))
 
 
+def environment(**variables):
+    ours = {"PYTHONPATH": PYTHONPATH, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
+    return os.environ | ours | variables
+
+
 @contextlib.contextmanager
-def started(*command, **variables):
-    environment = {"PYTHONPATH": PYTHONPATH, "GLOO_SOCKET_IFNAME": "lo", "COLUMNS": "100"}
-    process = subprocess.Popen(
-        list(map(str, command)),
-        env=os.environ | environment | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+def ending(process):
     try:
         yield process
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def started(*command, **variables):
+    return ending(
+        subprocess.Popen(
+            list(map(str, command)),
+            env=environment(**variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+    )
 
 
 def output_of(process, fails=False):
@@ -39,4 +50,10 @@ def output_of(process, fails=False):
 
 def run(*command, fails=False, **variables):
     with started(*command, **variables) as process:
+        return output_of(process, fails)
+
+
+def run_warm(*arguments, fails=False, **variables):
+    """Like `run(sys.executable, ...)`, but torch and Lightning are loaded already."""
+    with ending(warm.Process(arguments, environment(**variables), subprocess.STDOUT)) as process:
         return output_of(process, fails)

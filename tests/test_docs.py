@@ -42,7 +42,8 @@ def run_shell(text):
             commands.run("make", "-C", ROOT, "--dry-run", words[1])
         else:
             assert words[0] == "lightmeter"
-            commands.run(commands.LIGHTMETER, *words[1:])
+            run = commands.run_warm if words[1] == "train" else commands.run
+            run(commands.LIGHTMETER, *words[1:])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

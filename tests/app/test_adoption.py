@@ -45,7 +45,7 @@ def test_a_hydra_app_with_its_own_groups_and_a_model_that_cannot_be_edited(store
         Path(name).write_text(text)
     change = ["callbacks=lightmeter/multiclass", "logger=lightmeter/both"]
     change += ["callbacks.metrics.preds=module.net", "callbacks.metrics.targets=batch.1"]
-    commands.run(sys.executable, "train.py", *change, MLFLOW_TRACKING_URI=store)
+    commands.run_warm("train.py", *change, MLFLOW_TRACKING_URI=store)
     (run,) = runs_in(client, "lightning_logs")
     for name in ("loss", "f1"):
         want = [(3, approx(truth(*DATA)[name]))]

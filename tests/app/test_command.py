@@ -20,12 +20,12 @@ from tests.loggers.support import accumulator, curve, history, runs_in
 SMALL = ["trainer.max_epochs=1", "trainer.accelerator=cpu", "+trainer.limit_train_batches=2"]
 
 
-def with_train(*overrides):
-    return [LIGHTMETER, "train", *overrides]
+def train(*overrides, **options):
+    return commands.run_warm(LIGHTMETER, "train", *overrides, **options)
 
 
 def test_the_digits_demo_puts_the_same_points_in_both_trackers():
-    output = commands.run(*with_train("experiment=digits", "trainer.max_epochs=2"))
+    output = commands.run(LIGHTMETER, "train", "experiment=digits", "trainer.max_epochs=2")
     client = MlflowClient(f"sqlite:///{Path('mlflow.db').resolve()}")
     (run,) = runs_in(client, "digits")
     folder = f"logs/tensorboard/digits/{run.info.run_name}"
@@ -65,7 +65,7 @@ def test_a_parallel_sweep_is_one_parent_with_children_named_by_what_varied(store
     subprocess.run([*git, "add", "tracked"], check=True)
     subprocess.run([*git, "commit", "-qm", "start"], check=True)
     Path("tracked").write_text("after")
-    commands.run(*with_train("-m", *overrides), MLFLOW_TRACKING_URI=store, SITE="inner-value")
+    train("-m", *overrides, MLFLOW_TRACKING_URI=store, SITE="inner-value")
 
     runs = {run.info.run_name: run for run in runs_in(client, f"x{name}")}
     parent = runs.pop("sweep of model.lr")
@@ -98,19 +98,17 @@ def test_a_parallel_sweep_is_one_parent_with_children_named_by_what_varied(store
 
 def test_ddp_works_for_one_job_and_stops_a_sweep_at_once():
     ddp = ["experiment=screening", "logger=lightmeter/tensorboard", "trainer.devices=2", *SMALL]
-    commands.run(*with_train(*ddp, "trainer.strategy=ddp"))
+    train(*ddp, "trainer.strategy=ddp")
     (folder,) = Path("logs/tensorboard/screening").iterdir()
     assert curve(folder, "test/support") == [(2, 114)]
-    output = commands.run(*with_train("-m", "seed=1,2", *ddp, "trainer.strategy=ddp"), fails=True)
+    output = train("-m", "seed=1,2", *ddp, "trainer.strategy=ddp", fails=True)
     assert "Use strategy=ddp_spawn" in output
     assert "#1" not in output
 
 
 def test_a_sweep_works_under_ddp_spawn():
     spawn = ["experiment=screening", "trainer.strategy=ddp_spawn", "trainer.devices=2", *SMALL]
-    output = commands.run(
-        *with_train("-m", "seed=range(1,2)", *spawn, "logger=lightmeter/tensorboard", "test=no")
-    )
+    output = train("-m", "seed=range(1,2)", *spawn, "logger=lightmeter/tensorboard", "test=no")
     assert "the best by val/savings" in output
     assert curve("logs/tensorboard/screening/seed=1", "val/support") == [(1, 114)]
 
@@ -126,7 +124,7 @@ def test_your_own_module_in_the_working_folder():
         "    train_dataloader = test_dataloader = lambda self: loader(rows(20))\n"
     )
     mine = ["model._target_=mine.Model", "callbacks=lightmeter/multiclass", "~logger", *SMALL]
-    output = commands.run(*with_train(*mine))
+    output = commands.run(LIGHTMETER, "train", *mine)  # Hydra sets up logging before Lightning.
     assert "recall" in output
     assert (output.count("my warning"), output.count("my news")) == (1, 1)
 

@@ -352,7 +352,7 @@ def test_an_app_laid_out_like_lightning_hydra_template(tmp_path):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     torch.save((X, Y), "src/rows.pt")
-    outputs = [commands.run(sys.executable, f"src/{name}.py") for name in ("train", "eval")]
+    outputs = [commands.run_warm(f"src/{name}.py") for name in ("train", "eval")]
     assert "did not build" not in "".join(outputs)
     assert {path.name for path in Path().iterdir()} == {"src", "configs", "kept", "records"}
     (run,) = runs_in(MlflowClient(f"sqlite:///{tmp_path}/records/mlflow.db"), "lightning_logs")
@@ -360,5 +360,5 @@ def test_an_app_laid_out_like_lightning_hydra_template(tmp_path):
     assert (run.data.metrics["val/f1"], run.data.metrics["test/f1"]) == (f1, f1)
     board = "records/tensorboard/lightning_logs/version_0"
     assert len(curve(board, "val/f1")) == 2  # It stopped early.
-    output = commands.run(sys.executable, "src/eval.py", "~trainer.callbacks", "~logger.mlflow")
+    output = commands.run_warm("src/eval.py", "~trainer.callbacks", "~logger.mlflow")
     assert "did not build its `callbacks`" in output

@@ -1,6 +1,5 @@
 """Hydra's sweepers and launchers, in an app of the user's own."""
 
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,7 +47,7 @@ def sweep(store, client, experiment):
         Path("app.py").write_text(APP)
         Path("config.yaml").write_text(config)
         typed = "app.py", "-m", f"experiment_name={experiment}", *overrides
-        commands.run(sys.executable, *typed, fails=fails, MLFLOW_TRACKING_URI=store)
+        commands.run_warm(*typed, fails=fails, MLFLOW_TRACKING_URI=store)
         parent, children = family(client, experiment)
         names = sorted(run.info.run_name for run in children)
         for tracker in ("tensorboard", "mlflow"):

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -233,7 +232,7 @@ if __name__ == "__main__":
     print("handed back")
 """
     Path("job.py").write_text(script)
-    assert "handed back" in commands.run(sys.executable, "job.py")
+    assert "handed back" in commands.run_warm("job.py")
 
 
 def test_nothing_is_without_a_test():

@@ -22,7 +22,7 @@ def assert_all_agree(ranks):
 
 def test_ddp_on_two_ranks_then_resumed_on_three_and_on_one():
     for ranks in (2, 3):
-        commands.run(sys.executable, JOB, "ddp", ranks, 1)
+        commands.run_warm(JOB, "ddp", ranks, 1)
         assert_all_agree(ranks)
     alone = trainer(monitor())
     alone.fit(Echo(), Resumable(TRAIN, 12), ckpt_path="two/step=3.ckpt")
@@ -30,7 +30,7 @@ def test_ddp_on_two_ranks_then_resumed_on_three_and_on_one():
 
 
 def test_ddp_spawn():
-    commands.run(sys.executable, JOB, "ddp_spawn", 2, 1)
+    commands.run_warm(JOB, "ddp_spawn", 2, 1)
     assert_all_agree(2)
 
 

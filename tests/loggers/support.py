@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from lightmeter.callbacks.run_keeper import RunKeeper
+from tests import warm
 from tests.commands import PYTHONPATH
 
 
@@ -67,9 +68,14 @@ def trainer(loggers, epochs=2, callbacks=None, **options):
     )
 
 
-def start_script(code, **options):
-    """Python in a process of its own, which can import these tests."""
+def start_script(code, anew=False, **options):
+    """Python in a process of its own, which can import these tests.
+
+    It has torch and Lightning loaded already, unless it starts `anew`.
+    """
     env = os.environ | {"PYTHONPATH": PYTHONPATH} | options.pop("env", {})
+    if not anew:
+        return warm.Process(["-c", code], env, **options)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-c", code], env=env, **pipes, **options)
 

@@ -1,7 +1,6 @@
 """`BestModel`, as far as a process without lightmeter."""
 
 import functools
-import sys
 import threading
 from pathlib import Path
 
@@ -184,7 +183,7 @@ class Net(torch.nn.Linear):
 save_module(Net(1, 1), {}, pathlib.Path("model"))
 """
     Path("script.py").write_text(code)
-    commands.run(sys.executable, "script.py")
+    commands.run_warm("script.py")
     assert b"hunter2" not in Path("model/data/model.pth").read_bytes()
     assert torch.load("model/data/model.pth", weights_only=False)(torch.ones(1)).shape == (1,)
 
@@ -236,5 +235,5 @@ import mlflow, torch
 model = mlflow.pytorch.load_model("models:/{logged(client, logger).model_id}")
 print(model(torch.ones(30)).item())
 """
-    output = commands.run(sys.executable, "-c", code, MLFLOW_TRACKING_URI=store)
+    output = commands.run_warm("-c", code, MLFLOW_TRACKING_URI=store)
     assert float(output.split()[-1]) == model(torch.ones(30)).item()

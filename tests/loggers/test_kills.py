@@ -76,6 +76,7 @@ if os.fork() == 0:
     print(flush=True)
 sys.stdin.read()
 """,
+        anew=True,
         stdin=subprocess.PIPE,
     )
     process.stdout.readline()
@@ -125,7 +126,7 @@ for step in itertools.count():
         sender.kill()
     logged = len(process.communicate()[0].split())
 
-    interrupted = script("from lightmeter.loggers.sync import sync; sync('.')")
+    interrupted = script("from lightmeter.loggers.sync import sync; sync('.')", anew=True)
     time.sleep(pause(1, 3))
     family = psutil.Process(interrupted.pid)
     for member in [*family.children(), family]:

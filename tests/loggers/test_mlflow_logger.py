@@ -93,11 +93,12 @@ from tests.loggers.support import Counter, trainer
 trainer(MLflowLogger(offline=True)).fit(Counter())
 print("mlflow" in sys.modules)
 """)
-    sending = script("""
+    code = """
 import sys
 import lightmeter.loggers.sync, lightmeter.loggers.mlflow.sender, lightmeter.loggers.mlflow.delivery
 print("torch" in sys.modules or "lightning" in sys.modules)
-""")
+"""
+    sending = script(code, anew=True)
     assert training.communicate()[0] == sending.communicate()[0] == "False\n"
 
 

@@ -111,10 +111,11 @@ def test_store_that_never_returns(fault, make_logger, proxy, server, experiment,
 
 def test_exit_ends_the_wait_and_the_sender(script, proxy):
     proxy.fault = lambda *request: "hang"
-    process = script(f"""
+    code = f"""
 from lightmeter.loggers import MLflowLogger
 MLflowLogger(tracking_uri={proxy.uri!r}, timeout=1).log_metrics({{"value": 1.0}}, 0)
-""")
+"""
+    process = script(code, anew=True)
     (sender,) = eventually(lambda: senders_of(process.pid))
     _, errors = process.communicate(timeout=90)
     assert process.returncode == 0
