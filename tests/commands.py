@@ -42,6 +42,11 @@ def started(*command, **variables):
     )
 
 
+def started_warm(*arguments, **variables):
+    """Like `started(sys.executable, ...)`, but torch and Lightning are loaded already."""
+    return ending(warm.Process(arguments, environment(**variables), subprocess.STDOUT))
+
+
 def output_of(process, fails=False):
     output, _ = process.communicate(timeout=400)
     assert bool(process.returncode) == fails, output[-6000:]
@@ -54,6 +59,5 @@ def run(*command, fails=False, **variables):
 
 
 def run_warm(*arguments, fails=False, **variables):
-    """Like `run(sys.executable, ...)`, but torch and Lightning are loaded already."""
-    with ending(warm.Process(arguments, environment(**variables), subprocess.STDOUT)) as process:
+    with started_warm(*arguments, **variables) as process:
         return output_of(process, fails)
