@@ -10,6 +10,7 @@ import gc
 import importlib
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -53,7 +54,8 @@ class Process:
         return self.returncode
 
     def send_signal(self, number):
-        if self.returncode is None:
+        has_ended, _, _ = select.select([self._news], [], [], 0)
+        if not has_ended:  # Afterwards its number may be another's.
             with suppress(ProcessLookupError):
                 os.kill(self.pid, number)
 
@@ -65,8 +67,15 @@ class Process:
 def _server():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        server = subprocess.Popen([sys.executable, __file__], stdin=theirs, env=VARIABLES)
-    atexit.register(lambda: (server.kill(), server.wait()))
+        command, folder = [sys.executable, __file__], Path(__file__).parent
+        server = subprocess.Popen(command, stdin=theirs, cwd=folder, env=VARIABLES)
+
+    @atexit.register
+    def stop():
+        ours.close()
+        server.kill()
+        server.wait()
+
     return ours
 
 
