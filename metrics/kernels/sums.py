@@ -1,7 +1,6 @@
 """Sums down columns, along rows and by index. Those of floats are in the widest float type."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -87,18 +86,23 @@ def column_sums(values: Any, factor: Any = None) -> Array:
 def _narrow_sums(count: int, values: Any, factor: Any) -> Array | None:
     """Those of so many equal parts of a column; None if float32's range may have been too small.
 
-    Only short runs are added in float32: a longer sum, or a dot product, would drift.
+    Only short runs are added in float32: a longer sum or dot product would drift.
     """
     if factor is not None and factor.dtype != np.float32:
         return None
-    terms: Any = values if factor is None else arrays.on_all_cores(operator.mul, values, factor)
-    terms = terms.reshape(count, -1)
-    end = terms.shape[1] - terms.shape[1] % _RUN
-    runs = arrays.as_tensor(terms[:, :end].reshape(count, -1, _RUN)).sum(2).numpy()
-    found = np.add.reduce(np.concatenate([runs, terms[:, end:]], 1), 1, np.float64)
-    return (
-        found if all(1e-30 * terms.shape[1] < abs(s) < math.inf for s in found.tolist()) else None
-    )
+    size, is_square = values.size // count, factor is values
+    end, values = size - size % _RUN, values.reshape(count, size)
+    runs, rest = values[:, :end].reshape(count, -1, 1, _RUN), values[:, end:]
+    if factor is None:
+        runs = arrays.on_all_cores(lambda terms: terms.sum(3), runs)
+    elif is_square and values.size >= arrays.LARGE:  # A norm rounds more, so its runs are halved.
+        halves = arrays.as_tensor(runs).view(count, -1, _RUN // 2)
+        runs, rest = torch.linalg.vector_norm(halves, dim=2).numpy() ** 2, rest * rest
+    else:
+        factor = factor.reshape(count, size)
+        runs, rest = runs @ factor[:, :end].reshape(count, -1, _RUN, 1), rest * factor[:, end:]
+    found = np.add.reduce(np.concatenate([runs.reshape(count, -1), rest], 1), 1, np.float64)
+    return found if all(1e-30 * size < abs(each) < math.inf for each in found.tolist()) else None
 
 
 def row_sums(values: Any, factor: Any = None) -> Array:
