@@ -38,6 +38,13 @@ def binary_counts(x: Tensor, y: Tensor) -> list[int]:
     return [np.count_nonzero(flags) for flags in (yes & positive, yes, positive)]
 
 
+def binary_flags(x: Tensor, y: Tensor) -> list[Tensor]:
+    """Likewise, on any device. Bytes are added first, since a sum copies flags to int64."""
+    yes, positive = x > 0.5, y.bool()
+    flags = yes & positive, yes, positive
+    return [each.view(128, -1).sum(0, dtype=torch.uint8).sum() for each in flags]
+
+
 def best_class(x: Tensor, y: Tensor) -> object:
     return x.numpy().argmax(1), y.numpy().copy()
 

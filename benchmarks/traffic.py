@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks import bare
 from benchmarks.harness import Figure
 from benchmarks.metrics import ERRORS, FOUR, TAGGING, batches, sentences
 from benchmarks.peers import Problem
@@ -59,6 +60,7 @@ def _traffic(metric: Any, data: list[Any], finish: Callable[[], object]) -> Traf
 def figures() -> Iterator[Figure]:
     yield from _small()
     yield from _large()
+    yield from _bare()
 
 
 def _small() -> Iterator[Figure]:
@@ -77,10 +79,11 @@ def _small() -> Iterator[Figure]:
         yield Figure(workload, f"{mine:.1f}", f"torchmetrics: {peer:.1f}", mine < peer)
 
 
-def _large() -> Iterator[Figure]:
-    def scores(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
+def scores(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
 
+
+def _large() -> Iterator[Figure]:
     masks, rows = scores(*PIXELS, dtype=torch.long), scores(8192, dtype=torch.long)
     logits = scores(8192, 50257, dtype=torch.bfloat16)
     for kind, names, x, y in [
@@ -97,7 +100,23 @@ def _large() -> Iterator[Figure]:
         running.update(x, y)
         running.snapshot()  # The next one is merged, as all but the first are.
         traffic = _traffic(running, [(x, y)], running.snapshot)
-        times = traffic.moved / (x.nbytes + y.nbytes)
         workload = f"{' and '.join(names or [kind])}, {' x '.join(map(str, x.shape))}"
-        measured = f"{times:.1f}x the batch, in {traffic.launches} launches"
-        yield Figure(f"bytes moved, {workload}", measured, "at most 4x", times <= 4)
+        yield _bytes_moved(f"bytes moved, {workload}", traffic, x, y)
+
+
+def _bare() -> Iterator[Figure]:
+    x, y = scores(1 << 22), scores(1 << 22, dtype=torch.long)
+    for name, code, batch in [
+        ("4 regression metrics", bare.four_errors, (x, x.clone())),
+        ("binary counts", bare.binary_flags, (x, y)),
+        ("cross-entropy", bare.cross_entropy, (scores(8192, 50257), y[:8192])),
+    ]:
+        with Traffic() as traffic:
+            code(*batch)
+        yield _bytes_moved(f"limit: bytes moved, {name}", traffic, *batch)
+
+
+def _bytes_moved(name: str, traffic: Traffic, x: Tensor, y: Tensor) -> Figure:
+    times = traffic.moved / (x.nbytes + y.nbytes)
+    measured = f"{times:.1f}x the batch, in {traffic.launches} launches"
+    return Figure(name, measured, "at most 4x", times <= 4)

@@ -31,7 +31,7 @@ def best_class(scores: Any, axis: int) -> tuple[Array, Array]:
         if is_last and (classes >= 32 or not is_tall):
             return _by_rows(arrays.as_numpy(scores).reshape(-1, classes))
         if is_last and classes <= 16 and size >= 4096 * classes and torch.get_num_threads() <= 2:
-            return _by_planes(arrays.as_numpy(scores).reshape(-1, classes).T.copy(), 0)
+            return _by_planes(arrays.transposed(arrays.as_numpy(scores).reshape(-1, classes)), 0)
     return tuple(arrays.as_tensor(scores).detach().max(axis))  # type: ignore[return-value]
 
 

@@ -173,6 +173,17 @@ def on_all_cores(function: Callable[..., Any], *operands: Array) -> Array:
     return function(*operands)
 
 
+def transposed(matrix: Any) -> Any:
+    """A NumPy matrix's columns as contiguous rows, copied in pieces that stay in the cache."""
+    if matrix.T.flags.c_contiguous:
+        return matrix.T
+    found = np.empty(matrix.shape[::-1], matrix.dtype)
+    step = max((1 << 15) // matrix.shape[1], 64)
+    for start in range(0, len(matrix), step):
+        found[:, start : start + step] = matrix[start : start + step].T
+    return found
+
+
 def blocks(shape: Sequence[int], size: int, whole_rows: bool = False) -> Iterator[Any]:
     """Slices that cover an array in order, each of at most `size` entries, or one whole row."""
     steps = []

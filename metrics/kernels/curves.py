@@ -10,6 +10,8 @@ from lightmeter.metrics.kernels import arrays, sort_keys, sums
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
 
+_SORTED_AT_ONCE = 1 << 17
+
 
 @dataclass
 class Curve:
@@ -115,25 +117,46 @@ def curve_of_steps(lane: Array, lanes: int, step_tp: Array, step_fp: Array) -> C
 
 def curve_of_cells(cells: Scored) -> Curve:
     """The curve of some scores."""
-    scores, positive, negative, weight, lane, lanes, classes = cells
-    keys = None
+    scores, _, _, weight, lane, _, classes = cells
     fits = weight is None or scores.dtype == np.float32  # Weights need bits for their place.
-    if lane.ndim == 1 and type(scores) is np.ndarray and scores.size and fits:
-        keys = sort_keys.with_labels(scores, positive, negative)
-    if keys is not None:
-        keys, weight = sort_keys.sorted_columns(keys, weight)
-        curve = _curve_of_keys(keys, sums.column_sums(negative))
-        curve = curve if weight is None else _weighted(curve, keys, weight)
-    else:
-        lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
-        runs = sort_into_runs(scores.reshape(-1), lane, lanes)
-        step_tp, step_fp = (
-            arrays.real(runs.sum((flags if weight is None else flags * weight).reshape(-1)))
-            for flags in (positive, negative)
-        )
-        curve = curve_of_steps(runs.lane, lanes, step_tp, step_fp)
+    is_keyed = lane.ndim == 1 and type(scores) is np.ndarray and scores.size and fits
+    curve = (is_keyed and _curve_of_columns(cells)) or _curve_of_runs(cells)
     curve.classes = classes
     return curve
+
+
+def _curve_of_runs(cells: Scored) -> Curve:
+    scores, positive, negative, weight, lane, lanes, _ = cells
+    lane = library(scores).broadcast_to(lane, scores.shape).reshape(-1)
+    runs = sort_into_runs(scores.reshape(-1), lane, lanes)
+    step_tp, step_fp = (
+        arrays.real(runs.sum((flags if weight is None else flags * weight).reshape(-1)))
+        for flags in (positive, negative)
+    )
+    return curve_of_steps(runs.lane, lanes, step_tp, step_fp)
+
+
+def _curve_of_columns(cells: Any) -> Curve | None:
+    """By sorting keys, as many lanes at a time as the cache holds. None if they have no keys."""
+    parts, by_lane = [], [arrays.transposed(each) for each in cells[:4] if each is not None]
+    for own, _ in arrays.blocks(by_lane[0].shape, _SORTED_AT_ONCE, whole_rows=True):
+        scores, positive, negative, *weights = (each[own] for each in by_lane)
+        if (keys := sort_keys.with_labels(scores, positive, negative)) is None:
+            return None
+        keys, weight = sort_keys.sorted_rows(keys, *weights)
+        curve = _curve_of_keys(keys, sums.row_sums(negative[..., None])[:, 0])
+        parts.append(curve if weight is None else _weighted(curve, keys, weight))
+    return _side_by_side(parts) if parts[1:] else parts[0]
+
+
+def _side_by_side(parts: list[Any]) -> Curve:
+    lanes, start = [], 0
+    for each in parts:
+        lanes.append(np.full(len(each.tp), start) if each.lane is None else each.lane + start)
+        start += len(each.positives)
+    names = "step_tp", "step_fp", "tp", "fp", "positives", "negatives"
+    columns: Any = {name: np.concatenate([getattr(each, name) for each in parts]) for name in names}
+    return Curve(np.concatenate(lanes), **columns)
 
 
 def _curve_of_keys(keys: Any, negatives: Any) -> Curve:

@@ -41,6 +41,6 @@ def _less(values: Any, pivot: Any, valid: Any) -> tuple[Array, Array]:
         if (
             12 * pivot * pivot < np.add.reduce(sample * sample) / len(sample) - shift * shift
         ).all():
-            return np.zeros(len(pivot)), values  # They are near enough to 0, for their spread.
+            return arrays.real(pivot * 0), values  # They are near enough to 0, for their spread.
     shifted = arrays.on_all_cores(operator.sub, values, pivot)
     return arrays.real(pivot), shifted if valid is None else sums.filled(shifted, valid)

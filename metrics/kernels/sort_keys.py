@@ -27,16 +27,15 @@ def with_labels(scores: Any, positive: Any, negative: Any) -> Any:
     return keys
 
 
-def sorted_columns(keys: Any, weight: Any) -> tuple[Any, Any]:
-    """Each column of float32 scores' keys as a sorted row; and any weights, in that order."""
+def sorted_rows(keys: Any, weight: Any = None) -> tuple[Any, Any]:
+    """Each row of keys, sorted; and any weights in that order, if the scores were float32."""
     if weight is None:
-        keys = np.ascontiguousarray(keys.T)
         keys.sort()
         return keys, None
-    packed = np.left_shift(keys.T, 30, dtype=np.uint64, order="C")  # The keys have 33 bits.
+    packed = np.left_shift(keys, 30, dtype=np.uint64)  # The keys have 33 bits.
     packed |= np.arange(keys.size, dtype=np.uint64).reshape(packed.shape)
     packed.sort()
-    weight = np.ascontiguousarray(weight.T).take((packed & (1 << 30) - 1).view(np.int64))
+    weight = weight.take((packed & (1 << 30) - 1).view(np.int64), mode="clip")
     packed >>= 30
     return packed, weight
 

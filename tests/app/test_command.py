@@ -129,6 +129,12 @@ def test_your_own_module_in_the_working_folder():
     assert (output.count("my warning"), output.count("my news")) == (1, 1)
 
 
+def test_help_shows_the_usage_and_the_config_that_was_chosen():
+    output = commands.run(commands.LIGHTMETER, "train", "-m", "experiment=digits", "-h")
+    assert output.startswith("lightmeter train: fit")
+    assert "\nexperiment_name: digits\n" in output
+
+
 @pytest.mark.parametrize("arguments", [["train", "--help"], ["sync", "."]])
 def test_help_and_sync_load_no_torch(arguments):
     code = f"""

@@ -102,8 +102,12 @@ def test_perplexity_keeps_the_small_terms_of_a_vocabulary_when_no_error_averages
     assert found == approx(expected, rel=1e-6)
 
 
+@pytest.mark.parametrize("at_once", [1, 6000, 9000])  # one lane, two, and all
 @pytest.mark.parametrize("levels", [7, 1 << 20])
-def test_weighted_areas_of_tasks_with_ties_gaps_and_a_batch_without_weights(levels):
+def test_weighted_areas_of_tasks_with_ties_gaps_and_a_batch_without_weights(
+    levels, at_once, monkeypatch
+):
+    monkeypatch.setattr("lightmeter.metrics.kernels.curves._SORTED_AT_ONCE", at_once)
     random = np.random.default_rng(levels)
     labels = random.integers(-1, 2, (3000, 3))
     scores = np.float32((random.normal(size=labels.shape) + labels) * levels).round() / 4
