@@ -22,8 +22,8 @@ from lightmeter.metrics import (
 
 FOUR = ("accuracy", "precision", "recall", "f1")
 ERRORS = ("mse", "mae", "r2", "pearson")
-MILLION, LARGE = 1_000_000, 1_300_000
-LOGITS = ((20_000, 12), (700, 1000))  # rows and classes
+MILLION, LARGE = 1_000_000, 1_100_000
+LOGITS = ((16_000, 12), (600, 1000))  # rows and classes
 TAGGING = Problem("multiclass", FOUR, 9, ignored=-100)
 
 
@@ -75,13 +75,13 @@ def against_fastest(
 def comparisons() -> Iterator[Comparison]:
     torch.manual_seed(0)
     for workload, problem, count, rows, target in [
-        ("4 multiclass metrics, 48 x 14", Problem("multiclass", FOUR, 14), 1000, 48, 8),
-        ("4 binary metrics, 48", Problem("binary", FOUR), 1000, 48, 30),
-        ("4 regression metrics, 48", Problem("regression", ERRORS), 1000, 48, 20),
-        ("4 multiclass metrics, 320 x 1000", Problem("multiclass", FOUR, 1000), 100, 320, 10),
-        ("4 regression metrics, 1.3 million", Problem("regression", ERRORS), 10, LARGE, 2),
-        ("4 binary metrics, 1.3 million", Problem("binary", FOUR), 10, LARGE, 12),
-        ("AUROC and AUPRC, 2.4 million", Problem("binary", ("auroc", "auprc")), 30, 80_000, 20),
+        ("4 multiclass metrics, 56 x 12", Problem("multiclass", FOUR, 12), 1000, 56, 8),
+        ("4 binary metrics, 56", Problem("binary", FOUR), 1000, 56, 30),
+        ("4 regression metrics, 56", Problem("regression", ERRORS), 1000, 56, 20),
+        ("4 multiclass metrics, 288 x 1000", Problem("multiclass", FOUR, 1000), 100, 288, 10),
+        ("4 regression metrics, 1.1 million", Problem("regression", ERRORS), 10, LARGE, 2),
+        ("4 binary metrics, 1.1 million", Problem("binary", FOUR), 10, LARGE, 12),
+        ("AUROC and AUPRC, 2.2 million", Problem("binary", ("auroc", "auprc")), 25, 88_000, 20),
     ]:
         data = batches(problem.family, count, rows, problem.classes)
         yield against_fastest(workload, problem.streams(data), target)
@@ -227,8 +227,8 @@ def single_metrics() -> Iterator[Comparison]:
     """Every metric that a peer has, alone: streamed, and as a direct call."""
     torch.manual_seed(0)
     for family, spellings in FAMILIES.items():
-        classes = 10 * (family == "multiclass")
-        for rows, count in ((14_000, 32), (700_000 // (classes or 1), 4)):
+        classes = 13 * (family == "multiclass")
+        for rows, count in ((11_000, 32), (900_000 // (classes or 1), 4)):
             data = batches(family, count, rows, classes)
             for name in spellings:
                 problem, workload = Problem(family, (name,), classes), f"{family} {name}, {rows}"

@@ -165,7 +165,8 @@ class _Timed(MetricMonitor):
 
 def measuring_time(kind: str, data: Batches) -> float:
     """The seconds that a monitor takes for a test with a report."""
-    size, options = len(data[0][0]), {"from_logits": True, "mask_target": -100}
+    size, options = len(data[0][0]), {"from_logits": True}
+    options |= {} if kind == "regression" else {"mask_target": -100}
     loader = DataLoader(_Ready(data), size, collate_fn=lambda batch: batch)
     monitor = _Timed(kind=kind, options=options)
     with mock.patch.object(MetricReport, "teardown"):  # Nothing is drawn or written.

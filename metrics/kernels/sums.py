@@ -153,15 +153,19 @@ def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
         weights = index.new_ones(()).expand_as(index)
     weights = (weights.long() if is_count else arrays.real(weights)).reshape(-1)
     index = index.reshape(-1)
-    if len(index) < MANY or size > min(_PLACES, len(index) // 4) // 2:
+    room = min(_PLACES, len(index) // 4) // max(size, 1)
+    if room < 2 or len(index) < MANY:
         return weights.new_zeros(size).scatter_add_(0, index, weights)
     # A GPU's additions to one address take turns, so neighbours add to different copies of it.
-    copies = min(1 << (min(_PLACES, len(index) // 4) // size).bit_length() - 1, _COPIES)
-    found, end = weights.new_zeros(size, copies), len(index) - len(index) % copies
-    found.scatter_add_(0, index[:end].view(-1, copies), weights[:end].view(-1, copies))
-    if end < len(index):
-        found.scatter_add_(0, index[None, end:], weights[None, end:])
-    return found.sum(1)
+    copies = min(1 << room.bit_length() - 1, _COPIES)  # A power of 2 seldom leaves a rest.
+    # They lie on one axis: on two, the deterministic mode of older torch would wait for the device.
+    found, end = weights.new_zeros(size * copies), len(index) - len(index) % copies
+    each = torch.arange(copies, device=index.device)
+    for part in slice(end), slice(end, None):
+        if len(own := index[part]):
+            places = paired(own.view(-1, min(copies, len(own))), copies, each[: len(own)])
+            found.scatter_add_(0, places.view(-1), weights[part])
+    return found.view(size, copies).sum(1)
 
 
 def paired(major: Any, size: int, minor: Any) -> Array:
