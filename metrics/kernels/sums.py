@@ -152,7 +152,7 @@ def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
     if weights is None:
         weights = index.new_ones(()).expand_as(index)
     weights = (weights.long() if is_count else arrays.real(weights)).reshape(-1)
-    index = index.reshape(-1)
+    index = index.reshape(-1).long()
     room = min(_PLACES, len(index) // 4) // max(size, 1)
     if room < 2 or len(index) < MANY:
         return weights.new_zeros(size).scatter_add_(0, index, weights)
@@ -164,7 +164,7 @@ def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
     for part in slice(end), slice(end, None):
         if len(own := index[part]):
             places = paired(own.view(-1, min(copies, len(own))), copies, each[: len(own)])
-            found.scatter_add_(0, places.view(-1), weights[part])
+            found.scatter_add_(0, places.reshape(-1), weights[part])
     return found.view(size, copies).sum(1)
 
 

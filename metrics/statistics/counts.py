@@ -58,7 +58,7 @@ class BinaryCounts(Statistic):
             return dict(zip(Counts._fields, map(cells.sum, outcomes), strict=True))
         yes = decide(cells.inputs, self.threshold, self.from_logits)
         if cells.weight is not None:
-            found = cells.histogram(positive * 2 + yes, 4)
+            found = cells.histogram(arrays.cast(positive, "uint8") * 2 + yes, 4)
             return {name: found[:, at] for at, name in enumerate(("tn", "fp", "fn", "tp"))}
         tp, positives = cells.count(yes & positive), cells.count(positive)
         fp = cells.count(yes) - tp  # Whole numbers subtract exactly.
