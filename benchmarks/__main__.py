@@ -24,6 +24,7 @@ PARTS = (
     "cost",
     "tasks",
     "limits",
+    "profiles",
     "growth",
     "traffic",
     "jobs",

@@ -51,10 +51,15 @@ def comparisons(workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Compariso
             yield from _compare(python, Path(folder) / "rows.npz", *workload)
 
 
-def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Iterator[Comparison]:
+def scored(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Labels, and the scores of a model that is somewhat right."""
     random = np.random.default_rng(0)
     labels = (random.random(rows) < 0.3).astype(np.int64)
-    scores = 1 / (1 + np.exp(1 - 1.5 * labels - random.normal(size=rows)))
+    return labels, 1 / (1 + np.exp(1 - 1.5 * labels - random.normal(size=rows)))
+
+
+def _compare(python: str, path: Path, name: str, rows: int, target: float) -> Iterator[Comparison]:
+    labels, scores = scored(rows)
     np.savez(path, labels=labels, scores=scores)
     metric, parameters = getattr(cost, name), PARAMETERS.get(name, {})
     calls = max(1, 100_000 // rows)  # so that the pipe's delay is lost in the peer's time

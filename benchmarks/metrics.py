@@ -1,6 +1,5 @@
 """Metrics alone, against the fastest peer. Our input checks are on."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -96,17 +95,16 @@ def logits(rows: int, classes: int) -> list[tuple[torch.Tensor, ...]]:
     return [(x.log(), y) for x, y in batches("multiclass", 10, rows, classes)]
 
 
-def plain_loss(data: list[tuple[torch.Tensor, ...]]) -> float:
-    return float(sum(functional.cross_entropy(*batch) for batch in data))
+def losses(data: list[tuple[torch.Tensor, ...]]) -> dict[str, Callable[[], object]]:
+    return {
+        "ours": lambda: _fed(Running(CategoricalCrossEntropy(from_logits=True)), data),
+        "torch's loss": lambda: float(sum(functional.cross_entropy(*batch) for batch in data)),
+    }
 
 
 def _cross_entropy() -> Iterator[Comparison]:
     for rows, classes in LOGITS:
-        data, metric = logits(rows, classes), CategoricalCrossEntropy(from_logits=True)
-        runners = {
-            "ours": lambda data=data, metric=metric: _fed(Running(metric), data),
-            "torch's loss": functools.partial(plain_loss, data),
-        }
+        runners = losses(logits(rows, classes))
         yield against_fastest(f"cross-entropy, {rows:,} x {classes}", runners, 1)
 
 

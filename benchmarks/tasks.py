@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -18,6 +18,10 @@ from lightmeter.metrics import Running
 from lightmeter.metrics.kinds import stack_of
 
 TASKS, ROWS, STEPS = 20, 2048, 50
+STACKS = {  # and their bare code
+    ("auroc",): bare.weighted_auroc,
+    ("cross_entropy", "accuracy"): bare.weighted_loss_and_accuracy,
+}
 PEER = """
 import logging, math, sys, warnings
 import torch
@@ -49,33 +53,31 @@ for _ in sys.stdin:
 """
 
 
+def weighted_batches() -> list[tuple[torch.Tensor, ...]]:
+    torch.manual_seed(0)
+    labels = (torch.rand(STEPS, ROWS, TASKS) < 0.2).float()
+    scores, weights = (torch.randn_like(labels) + labels - 1).sigmoid(), torch.rand_like(labels)
+    return list(zip(scores, labels, weights, strict=True))
+
+
+def streamed(names: Sequence[str], data: list[tuple[torch.Tensor, ...]]) -> float:
+    running = Running(stack_of(names, "binary", {"tasks": TASKS}))
+    for x, y, weight in data:
+        running.update(x, y, sample_weight=weight)
+    return sum(running.average.values())
+
+
 def comparisons() -> Iterator[Comparison]:
     if not (python := os.environ.get("TORCHREC_PYTHON")):
         print("Skipping tasks: set TORCHREC_PYTHON to a Python with TorchRec 1.8.", file=sys.stderr)
         return
-    torch.manual_seed(0)
-    labels = (torch.rand(STEPS, ROWS, TASKS) < 0.2).float()
-    scores, weights = (torch.randn_like(labels) + labels - 1).sigmoid(), torch.rand_like(labels)
-    data = list(zip(scores, labels, weights, strict=True))
     with tempfile.NamedTemporaryFile() as file:
-        torch.save(data, file.name)
-        for names, code in (
-            (["auroc"], bare.weighted_auroc),
-            (["cross_entropy", "accuracy"], bare.weighted_loss_and_accuracy),
-        ):
-
-            def ours(names: list[str] = names) -> float:
-                running = Running(stack_of(names, "binary", {"tasks": TASKS}))
-                for x, y, weight in data:
-                    running.update(x, y, sample_weight=weight)
-                return sum(running.average.values())
-
+        torch.save(data := weighted_batches(), file.name)
+        for names, code in STACKS.items():
+            ours, limit = functools.partial(streamed, names, data), functools.partial(code, data)
             with elsewhere(python, PEER, file.name, *names) as theirs:
-                np.testing.assert_allclose([ours(), code(data)], theirs(), rtol=1e-4)
-                times = race({"": ours, "limit: ": functools.partial(code, data), "peer": theirs})
-            workload, peer = (
-                f"{' and '.join(names)}, {ROWS:,} x {TASKS} weighted tasks",
-                times.pop("peer"),
-            )
-            for prefix, seconds in times.items():
-                yield Comparison(prefix + workload, seconds, peer, "TorchRec", 3)
+                np.testing.assert_allclose([ours(), limit()], theirs(), rtol=1e-4)
+                times = race({"": ours, "limit: ": limit, "peer": theirs})
+            workload = f"{' and '.join(names)}, {ROWS:,} x {TASKS} weighted tasks"
+            for prefix in "", "limit: ":
+                yield Comparison(prefix + workload, times[prefix], times["peer"], "TorchRec", 3)
