@@ -150,12 +150,14 @@ def sums_by_index(index: Any, size: int, weights: Any = None) -> Array:
         return arrays.real(np.bincount(index.ravel(), weights.ravel(), size))
     # torch.bincount would wait for the device to learn its output's size.
     if weights is None:
-        weights = index.new_ones(()).expand_as(index)
-    weights = (weights.long() if is_count else arrays.real(weights)).reshape(-1)
+        weights = index.new_ones((), dtype=torch.int32).expand_as(index)
+    weights = (weights if is_count else arrays.real(weights)).reshape(-1)
     index = index.reshape(-1).long()
     room = min(_PLACES, len(index) // 4) // max(size, 1)
     if room < 2 or len(index) < MANY:
+        weights = weights.long() if is_count else weights
         return weights.new_zeros(size).scatter_add_(0, index, weights)
+    weights = weights.int() if is_count else weights  # Their last sum is in int64.
     # A GPU's additions to one address take turns, so neighbours add to different copies of it.
     copies = min(1 << room.bit_length() - 1, _COPIES)  # A power of 2 seldom leaves a rest.
     # They lie on one axis: on two, the deterministic mode of older torch would wait for the device.
