@@ -245,6 +245,8 @@ class Snapshot(NamedTuple):
         """Whether it keeps scores enough to repay the launches, and few enough to find room."""
         if self.device is None or self.device.type in arrays.NO_FLOAT64_DEVICES:
             return False
+        if not all(member.metric.is_built_in for member in self.members):
+            return False  # A user's formula must not change its device with the number of rows.
         states = [state for own in self.states.values() for state in own.values() if state]
         return sum(state.get("size", 0) for state in states) in _SORTED_ON_DEVICE
 

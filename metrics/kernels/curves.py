@@ -104,8 +104,13 @@ def sort_into_runs(scores: Array, lane: Array, lanes: int) -> Runs:
 
 def cumulative(weights: Array, lane: Array, lanes: int) -> tuple[Array, Array]:
     """Running sums that restart with each lane, and each lane's total."""
-    running, totals = weights.cumsum(0), sums.sums_by_index(lane, lanes, weights)
-    return running if lanes == 1 else running - (totals.cumsum(0) - totals)[lane], totals
+    totals, xp = sums.sums_by_index(lane, lanes, weights), library(weights)
+    if lanes == 1:
+        return weights.cumsum(0), totals
+    # Each lane is scaled by a power of 2, or a heavy one would swallow the next one's digits.
+    scales = xp.exp2(xp.floor(xp.log2(totals + (totals == 0))))
+    shares, scale = totals / scales, scales[lane]
+    return ((weights / scale).cumsum(0) - (shares.cumsum(0) - shares)[lane]) * scale, totals
 
 
 def curve_of_steps(lane: Array, lanes: int, step_tp: Array, step_fp: Array) -> Curve:

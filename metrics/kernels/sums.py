@@ -86,12 +86,13 @@ def column_sums(values: Any, factor: Any = None) -> Array:
 def _narrow_sums(count: int, values: Any, factor: Any) -> Array | None:
     """Those of so many equal parts of a column; None if float32's range may have been too small.
 
-    Only short runs are added in float32: a longer sum or dot product would drift.
+    Only short runs are added in float32: a longer sum or dot product would drift. So would a
+    run with gaps, whose terms are added one by one.
     """
     if factor is not None and factor.dtype != np.float32:
         return None
     size, is_square = values.size // count, factor is values
-    end, values = size - size % _RUN, values.reshape(count, size)
+    end, values = size - size % _RUN, np.ascontiguousarray(values).reshape(count, size)
     runs, rest = values[:, :end].reshape(count, -1, 1, _RUN), values[:, end:]
     if factor is None:
         runs = arrays.on_all_cores(lambda terms: terms.sum(3), runs)
@@ -99,7 +100,7 @@ def _narrow_sums(count: int, values: Any, factor: Any) -> Array | None:
         halves = arrays.as_tensor(runs).view(count, -1, _RUN // 2)
         runs, rest = torch.linalg.vector_norm(halves, dim=2).numpy() ** 2, rest * rest
     else:
-        factor = factor.reshape(count, size)
+        factor = values if is_square else np.ascontiguousarray(factor).reshape(count, size)
         runs, rest = runs @ factor[:, :end].reshape(count, -1, _RUN, 1), rest * factor[:, end:]
     found = np.add.reduce(np.concatenate([runs.reshape(count, -1), rest], 1), 1, np.float64)
     return found if all(1e-30 * size < abs(each) < math.inf for each in found.tolist()) else None
@@ -117,7 +118,7 @@ def row_sums(values: Any, factor: Any = None) -> Array:
     if type(values) is not np.ndarray:
         if values.dtype == torch.bool:
             return _counts(values.transpose(0, 1))
-        if factor is values:
+        if factor is values and not values.requires_grad:  # A norm has no second derivative at 0.
             return torch.linalg.vector_norm(values, dim=1).square()
         return (values if factor is None else values * factor).sum(1)
     if values.dtype.kind == "b":

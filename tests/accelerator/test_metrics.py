@@ -79,6 +79,17 @@ def test_many_kept_scores_are_sorted_on_the_device(gpu, deterministic, cls, monk
         assert_same(parts(there), parts(here))
 
 
+def test_a_users_formula_stays_on_the_host_beside_many_kept_scores(gpu):
+    class Misses(m.BinaryRecall):
+        def formula(self, counts):
+            return torch.from_numpy(counts.fn.numpy())
+
+    running, scores = Running(m.MetricStack("binary_auroc", Misses())), torch.zeros(70_000)
+    running.update(scores.to(gpu.device), (scores + 1).to(gpu.device))
+    running.snapshot()
+    assert running.average["misses"] == len(scores)
+
+
 @every_statistic
 def test_small_batches_are_fetched_and_then_reduced_like_those_of_the_cpu(gpu, cls):
     case = Case(cls, {})

@@ -129,10 +129,18 @@ def test_your_own_module_in_the_working_folder():
     assert (output.count("my warning"), output.count("my news")) == (1, 1)
 
 
-def test_help_shows_the_usage_and_the_config_that_was_chosen():
-    output = commands.run(commands.LIGHTMETER, "train", "-m", "experiment=digits", "-h")
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [
+        ("--info -h -- experiment=digits", "digits"),
+        ("experiment=digits --run --hel", "digits"),
+        ("-mh experiment=digits model.lr=0.001,0.01", "lightmeter"),
+    ],
+)
+def test_help_shows_the_usage_and_a_config(arguments, name):
+    output = commands.run(commands.LIGHTMETER, "train", *arguments.split())
     assert output.startswith("lightmeter train: fit")
-    assert "\nexperiment_name: digits\n" in output
+    assert f"\nexperiment_name: {name}\n" in output
 
 
 @pytest.mark.parametrize("arguments", [["train", "--help"], ["sync", "."]])

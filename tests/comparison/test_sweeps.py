@@ -16,8 +16,6 @@ from pytest import approx
 from lightmeter.callbacks import BestMetrics, RunRecorder
 from lightmeter.comparison import rank
 from lightmeter.loggers.mlflow import tags
-from lightmeter.loggers.mlflow.store import Store
-from lightmeter.loggers.mlflow.sweeps import parent as parents
 from lightmeter.loggers.sync import sync
 from tests.callbacks.toys import Echo, loader, monitor, rows, trainer, truth
 from tests.loggers.support import runs_in
@@ -171,34 +169,3 @@ def test_folds_that_start_from_a_finished_runs_checkpoint_leave_it_alone(
     with pytest.warns(UserWarning, match="a new logger for each fold"):
         fit(RunRecorder(parent=experiment), logger=logger)
     recorder.sweep.launch.end()
-
-
-def test_a_long_loop_keeps_its_parent_right_without_reading_all_children_again(
-    client, store, experiment, monkeypatch
-):
-    monkeypatch.setattr(parents, "_SLOW", 0)
-    monkeypatch.setattr(parents, "_REST", 1e6)
-    own, number, key = Store(store), client.create_experiment(experiment), uuid.uuid4().hex
-    searches, search = [], own.tagged
-    own.tagged = lambda *query: searches.append(query[1]) or search(*query)
-
-    def trial(width, loss):
-        run_id = client.create_run(number).info.run_id
-        client.log_param(run_id, "width", width)
-        client.log_metric(run_id, "val/loss", loss)
-        parents.join(own, run_id, {"key": key, "name": "loop", "time": 0})
-        client.set_terminated(run_id)
-        searches.clear()
-        parents.update(own, run_id)
-        found, _ = family(client, experiment)
-        assert found.info.status == "FINISHED"
-        return found.data.tags[tags.LEADER], found.data.metrics["val/loss"], tags.SWEEP in searches
-
-    trial(1, 5)
-    assert trial(2, 3) == ("width=2", 3, False)
-    assert trial(2, 9) == ("width=1", 5, False)
-    with monkeypatch.context() as another_process:
-        another_process.setattr(parents, "_rests", {})
-        assert trial(3, 1) == ("width=3", 1, True)
-    assert trial(4, 2) == ("width=3", 1, True)
-    assert trial(5, 0) == ("width=5", 0, False)

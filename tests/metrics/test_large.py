@@ -57,6 +57,23 @@ def test_regression_is_precise_at_any_offset_and_scale(shape, offset, scale, err
         assert streamed(metric, x, y, mask=mask) == approx(expected, rel=1e-6, abs=least), metric
 
 
+@pytest.mark.parametrize("values", [(7.24, 5.79), (1.37, 1.1), (3.3, 3.9)])
+def test_columns_of_one_table_are_as_precise_as_copies(values):
+    x, y = np.float32(np.resize([-1, 1], (1 << 17, 1)) * values).T
+    expected = sk.r2_score(np.float64(y), np.float64(x))
+    assert streamed(m.R2Score(), x, y) == approx(expected, abs=1e-6)
+
+
+def test_a_light_task_keeps_its_digits_after_a_heavy_one(backend):
+    random = np.random.default_rng(0)
+    scores, weight = random.random((2, 3000, 2))
+    labels = random.random(scores.shape) < scores
+    running = Running(m.BinaryAUPRC(tasks=2))
+    running.update(scores, labels, sample_weight=weight * [1e15, 1])
+    expected = sk.average_precision_score(labels[:, 1], scores[:, 1], sample_weight=weight[:, 1])
+    assert running.scores()[()].by_task["1"] == approx(expected, rel=1e-9)
+
+
 @pytest.mark.parametrize("mask", [None, torch.arange(ROWS) % 3 > 0], ids=["plain", "masked"])
 def test_a_constant_has_no_spread_at_all(mask):
     constant, noise = torch.full((ROWS,), 0.1), torch.randn(ROWS)

@@ -351,3 +351,10 @@ def test_a_perfect_image_spoils_no_other_images_gradient():
     images = torch.tensor([[0.0, 0.0], [0.5, 0.5]], requires_grad=True)
     m.PSNR(data_range=1).as_loss()(images, torch.zeros(2, 2)).backward()
     assert images.grad.flatten().tolist() == approx([0, 0, *[5 / math.log(10) / 0.5] * 2])
+
+
+def test_a_perfect_row_leaves_a_loss_its_second_derivative():
+    x, y = torch.tensor([[0.0, 0, 0], [1, 2, 4]]), torch.tensor([[0.0, 0, 0], [1, 3, 2]])
+    loss = m.MSE(per_sample=True).as_loss()
+    second = torch.autograd.functional.hessian(lambda scale: loss(scale * x, y), torch.tensor(2.0))
+    assert_same(second, 2 * x.square().mean())

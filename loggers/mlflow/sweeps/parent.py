@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import BaseFileLock, FileLock
 from mlflow.entities import Metric, Param, Run, ViewType
@@ -22,18 +22,8 @@ from lightmeter.loggers.mlflow.store import Store
 from lightmeter.loggers.mlflow.sweeps import description
 from lightmeter.loggers.mlflow.sweeps.ranking import Ranking, Trial
 
-_SLOW, _REST = 0.5, 20  # After an update of so many seconds, a sweep rests so many times as long.
-
-
-class _Rest(NamedTuple):
-    """A time in which a sweep's children are not all read again, and what is known of them."""
-
-    until: float
-    children: list[Run]
-    text: str | None  # the parent's description, which another process's update would change
-
-
-_rests: dict[tuple[str, str, str], _Rest] = {}  # by the store, the experiment and the sweep's key
+_SLOW, _REST = 1.0, 10  # After an update of so many seconds, a sweep rests so many times as long.
+_rests_until: dict[str, float] = {}  # by the sweep's key
 
 
 def join(store: Store, run_id: str, record: Record) -> None:
@@ -55,46 +45,24 @@ def update(store: Store, run_id: str) -> None:
     run = store.run(run_id)
     if not (key := run.data.tags.get(tags.SWEEP)):
         return
-    trial, is_last = Trial.of(run), tags.SWEEP_END in run.data.tags or run.info.status == "KILLED"
-    sweep = store.uri, run.info.experiment_id, key
+    # Each update reads all children. One that the sweep's end will repeat can be left out.
+    trial = Trial.of(run)
+    will_come = trial.jobs and tags.SWEEP_END not in run.data.tags
+    if will_come and run.info.status != "KILLED" and time.monotonic() < _rests_until.get(key, 0):
+        return
     with _lock(key):
-        rest, extended = _rests.pop(sweep, None), None
-        # A sweep whose end will be told is read again then, and a loop has only this machine.
-        may_rest = not is_last and (trial.jobs or trial.job is None)
-        if rest and may_rest and time.monotonic() < rest.until:
-            extended = _extended(store, key, run, rest) or (rest if trial.jobs else None)
-        if rest := extended or _read_again(store, run.info.experiment_id, key):
-            _rests[sweep] = rest
-
-
-def _read_again(store: Store, experiment: str, key: str) -> _Rest | None:
-    """Write the parent from all of its children. If that was slow, a rest follows."""
-    started, seen, has_ended = time.monotonic(), None, False
-    while parents := _parents(store, experiment, key):
-        children = store.tagged(experiment, tags.SWEEP, key, ViewType.ALL)
-        # Again until nothing changes: another machine may have written in between.
-        if seen == (seen := [_news(each) for each in children]):
+        started, seen = time.monotonic(), None
+        while parents := _parents(store, run.info.experiment_id, key):
+            children = store.tagged(run.info.experiment_id, tags.SWEEP, key, ViewType.ALL)
+            # Again until nothing changes: another machine may have written in between.
+            if seen == (seen := [_news(each) for each in children]):
+                break
+            _adopt(store, parents, children)
+            has_ended = _write(store, parents[0], children)
             took = time.monotonic() - started
-            rest = _Rest(time.monotonic() + took * _REST, children, _text(parents[0]))
-            return rest if took > _SLOW and not has_ended else None
-        _adopt(store, parents, children)
-        has_ended = _write(store, parents[0], children)
-    return None
-
-
-def _extended(store: Store, key: str, run: Run, rest: _Rest) -> _Rest | None:
-    """Write the parent from a run and the known children; unless another process has written it."""
-    parents = _parents(store, run.info.experiment_id, key)
-    if list(map(_text, parents)) != [rest.text]:
-        return None
-    children = [run, *(each for each in rest.children if each.info.run_id != run.info.run_id)]
-    _write(store, parents[0], children)
-    return _Rest(rest.until, children, _text(store.run(parents[0].info.run_id)))
-
-
-def _text(parent: Run) -> str | None:
-    text: str | None = parent.data.tags.get(tags.DESCRIPTION)
-    return text
+            _rests_until[key] = time.monotonic() + took * _REST * (took > _SLOW and not has_ended)
+            if trial.job is None:  # A loop has one machine, where the lock keeps others out.
+                break
 
 
 def _lock(key: str) -> BaseFileLock:

@@ -1,5 +1,6 @@
 """`lightmeter train`, as far as Hydra. Help and mistakes in the config need no torch."""
 
+import argparse
 import os
 import sys
 
@@ -35,10 +36,18 @@ def main() -> None:
         sys.argv = command  # Lightning starts the other ranks by repeating it.
         return train(config)
 
-    arguments = command[2:]
-    if {"-h", "--help"}.intersection(arguments):  # Hydra's own would first list every config group.
-        print(HELP)
-        left_out = "-h", "--help", "-m", "--multirun"
-        arguments = [*(each for each in arguments if each not in left_out), "--cfg", "job"]
-    sys.argv = [command[0], *arguments]
+    sys.argv = [command[0], *_after_help(command[2:])]
     job()
+
+
+def _after_help(arguments: list[str]) -> list[str]:
+    """Print any help, and have Hydra add the config. Its own help would first list every group."""
+    parser = argparse.ArgumentParser(add_help=False)
+    for flags in ("-h", "--help"), ("-m", "--multirun"), ("-r", "--run"):
+        parser.add_argument(*flags, action="store_true")
+    parser.add_argument("-i", "--info", nargs="?")
+    asked, rest = parser.parse_known_args(arguments)
+    if not asked.help:
+        return arguments
+    print(HELP)
+    return ["--cfg", "job", *([] if asked.multirun else rest)]  # A sweep has no one config.
