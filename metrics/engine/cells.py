@@ -132,7 +132,7 @@ class Cells:
             size = values.shape[2]
             if self.lane is None:
                 return sums.column_sums(values.reshape(-1, self.tasks * size)).reshape(-1, size)
-            index = self.lane[..., None] * size + arrays.arange(size, values)
+            index = sums.paired(self.lane[..., None], size, arrays.arange(size, values))
             return sums.sums_by_index(index, self.lanes * size, values).reshape(-1, size)
         if self.lane is None:
             return sums.column_sums(values, times)

@@ -10,7 +10,7 @@ from lightmeter.metrics.kernels import arrays, sort_keys, sums
 from lightmeter.metrics.kernels.arrays import library
 from lightmeter.metrics.kernels.protocol import Array
 
-_SORTED_AT_ONCE = 1 << 17
+_SORTED_AT_ONCE = 1 << 17  # scores, whose keys and running sums stay in the cache
 
 
 @dataclass

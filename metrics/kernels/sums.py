@@ -12,7 +12,7 @@ from lightmeter.metrics.kernels.protocol import Array
 
 BLAS_THREADS = 10_000  # From here NumPy's BLAS wakes threads of its own, to compete with torch's.
 MANY = 8192  # cells, from which it pays to prepare a sum
-_RUN = 128  # terms that are added in float32, which errs by up to 1.5e-7 of their size
+_RUN = 128  # terms that are added in float32, which has erred by up to 4.4e-7 of their size
 _PLACES, _COPIES = 1 << 18, 1 << 12  # the most that a sum by index is spread over
 
 

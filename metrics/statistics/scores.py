@@ -210,13 +210,13 @@ class BinnedScores(Statistic):
     def from_batch(self, cells: Cells) -> State:
         if not cells.layout.classes:
             scores = sigmoid(arrays.real(cells.inputs)) if self.from_logits else cells.inputs
-            index = bin_of(scores, self.bins) + cells.targets * self.bins
+            index = sums.paired(cells.targets, self.bins, bin_of(scores, self.bins))
             return {"counts": cells.histogram(index, 2 * self.bins)}
         wide = arrays.as_tensor(arrays.real(cells.scores)).reshape(-1, cells.layout.classes)
         scores = arrays.as_array(wide.softmax(-1) if self.from_logits else wide)
         scores = scores.T.reshape(cells.layout.classes, -1, cells.tasks)
         each = arrays.arange(cells.layout.classes, scores)[:, None, None]
-        index = bin_of(scores, self.bins) + ((cells.labels == each) + 2 * each) * self.bins
+        index = sums.paired((cells.labels == each) + 2 * each, self.bins, bin_of(scores, self.bins))
         return {"counts": cells.histogram(index, 2 * self.bins * cells.layout.classes)}
 
     def finish(self, state: State) -> Curve:

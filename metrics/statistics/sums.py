@@ -122,7 +122,7 @@ class Calibration(Statistic):
         confidence, outcome = self.forecast(cells, self.from_logits)
         index = bin_of(confidence, self.bins)
         return {
-            "outcomes": cells.histogram(index + outcome * self.bins, 2 * self.bins),
+            "outcomes": cells.histogram(sums.paired(outcome, self.bins, index), 2 * self.bins),
             "confidence": cells.histogram(index, self.bins, confidence),
         }
 
